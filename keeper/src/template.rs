@@ -1,0 +1,68 @@
+//! A template: a warm interpreter that only ever forks cells.
+
+use std::io;
+use std::os::fd::{BorrowedFd, RawFd};
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::Command;
+
+use rustix::process::Signal;
+use rustix::thread::UnshareFlags;
+
+use crate::cell::{self, CellFds, User};
+use crate::{CONTROL_FD, Filter, Tier, mounts, sys, wire};
+
+/// Arranges for `command` to start as a template, with `control` at [`CONTROL_FD`].
+///
+/// `executable` is the real path of the interpreter. The spawning thread must outlive the template.
+pub fn confine_template(
+    command: &mut Command,
+    tier: Tier,
+    executable: PathBuf,
+    allow_list: Option<Filter>,
+    control: RawFd,
+) {
+    let user = User::current();
+    let prepare = move || -> io::Result<()> {
+        rustix::process::setsid()?;
+        if tier == Tier::Namespaces {
+            // SAFETY: the descriptor table is not among what is unshared.
+            unsafe {
+                rustix::thread::unshare_unsafe(UnshareFlags::NEWUSER | UnshareFlags::NEWNS | UnshareFlags::NEWNET)
+            }?;
+            user.map_to_itself()?;
+            // Every cell's /proc/self/exe leads to this mount, and Landlock does not stop `chmod`.
+            mounts::make_read_only(&executable)?;
+        }
+        rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
+        // SAFETY: the caller keeps `control` open, and this process is about to `exec`.
+        unsafe { sys::duplicate_to(BorrowedFd::borrow_raw(control), CONTROL_FD) }?;
+        if let Some(filter) = &allow_list {
+            rustix::thread::set_no_new_privs(true)?;
+            sys::install_filter(filter)?;
+        }
+        Ok(())
+    };
+    // SAFETY: `prepare` takes no lock but the allocator's, which libc's fork leaves usable.
+    unsafe { command.pre_exec(prepare) };
+}
+
+/// Forks a cell for each request on [`CONTROL_FD`], and exits when the server closes it.
+/// Returns only in a cell's interpreter, once that is confined.
+///
+/// # Safety
+/// The process must have one thread, and its socket to the server must be at [`CONTROL_FD`].
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn toolcell_fork_cells() {
+    // SAFETY: the caller's promise.
+    let server = unsafe { BorrowedFd::borrow_raw(CONTROL_FD) };
+    sys::set_disposition(libc::SIGCHLD, libc::SIG_IGN);
+    while let Ok(Some((tier, fds))) = wire::receive::<Tier>(server) {
+        let Some(fds) = CellFds::from_received(fds) else { continue };
+        // SAFETY: the caller's promise.
+        if let Some(user) = unsafe { cell::fork_keeper(tier, &fds) } {
+            return cell::enter(user, fds);
+        }
+    }
+    sys::exit(0)
+}

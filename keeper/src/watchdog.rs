@@ -1,0 +1,101 @@
+//! Holds, by sampling, the limits for which the kernel has no mechanism on this machine.
+
+use std::collections::HashSet;
+use std::fs::{self, Metadata};
+use std::ops::ControlFlow;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
+use std::time::{Duration, Instant};
+
+use rustix::fs::{AtFlags, CWD, Dir, FileType};
+
+use crate::leftovers::open_folder;
+use crate::{Limit, Plan, Watched, tree};
+
+const SHORTEST_PAUSE: Duration = Duration::from_millis(5);
+const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+/// What a file or folder costs at the least, so that empty ones are limited too.
+const BLOCK: u64 = 4096;
+/// Past this a tree is not measured, and counts as full.
+const MAX_DEPTH: usize = 256;
+
+/// When the next sample is due, or the limit that the cell is over.
+pub(crate) fn sample(plan: &Plan) -> Result<Instant, Limit> {
+    let started = Instant::now();
+    let limits = &plan.limits;
+    let (mut processes, mut tasks) = (Vec::new(), 0);
+    tree::walk(|pid, threads| {
+        processes.push(pid);
+        tasks += threads;
+        if tasks > limits.tasks { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    });
+    let Watched { memory, tasks: watch_tasks, scratch } = limits.watched;
+    if watch_tasks && tasks > limits.tasks {
+        return Err(Limit::Tasks);
+    }
+    let (in_memory, on_disk) = nameless_files(&processes);
+    if memory && exceeds_memory(&processes, limits.memory_bytes.saturating_sub(in_memory)) {
+        return Err(Limit::Memory);
+    }
+    if scratch && on_disk.saturating_add(scratch_used(plan)) > limits.scratch_bytes {
+        return Err(Limit::Scratch);
+    }
+    Ok(Instant::now() + (started.elapsed() * 20).clamp(SHORTEST_PAUSE, LONGEST_PAUSE))
+}
+
+fn exceeds_memory(processes: &[i32], limit: u64) -> bool {
+    // Through each thread, since a process whose first thread has left reports no memory.
+    let through_a_thread = |pid: i32, read: &dyn Fn(i32) -> Option<u64>| {
+        let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+        let ids = threads.filter_map(|thread| thread.file_name().to_str()?.parse().ok());
+        std::iter::once(pid).chain(ids).filter_map(read).find(|&bytes| bytes > 0)
+    };
+    let resident = |pid| through_a_thread(pid, &|id| Some(tree::memory_of(id)?.resident)).unwrap_or(0);
+    // Exact, but it walks page tables, so it only confirms what the cheap sum suggests.
+    let share = |id, key| tree::field(id, "smaps_rollup", key)?.parse::<u64>().ok().map(|kib| kib * 1024);
+    let exact = |pid| through_a_thread(pid, &|id| Some(share(id, "Pss_Anon")? + share(id, "Pss_Shmem")?));
+    processes.iter().map(|&pid| resident(pid)).sum::<u64>() > limit
+        && processes.iter().map(|&pid| exact(pid).unwrap_or_else(|| resident(pid))).sum::<u64>() > limit
+}
+
+/// The bytes in open files that have no name: those in memory, and those on disk.
+fn nameless_files(processes: &[i32]) -> (u64, u64) {
+    let (mut in_memory, mut on_disk, mut seen) = (0, 0, HashSet::new());
+    let is_nameless = |file: &Metadata| file.is_file() && file.nlink() == 0;
+    for entry in processes.iter().filter_map(|pid| fs::read_dir(format!("/proc/{pid}/fd")).ok()).flatten().flatten() {
+        let Some(file) = fs::metadata(entry.path()).ok().filter(is_nameless) else { continue };
+        if seen.insert((file.dev(), file.ino())) {
+            let is_memfd = fs::read_link(entry.path()).is_ok_and(|name| name.to_string_lossy().starts_with("/memfd:"));
+            *(if is_memfd { &mut in_memory } else { &mut on_disk }) += file.blocks() * 512;
+        }
+    }
+    (in_memory, on_disk)
+}
+
+fn scratch_used(plan: &Plan) -> u64 {
+    let mut bytes = 0;
+    if let Ok(folder) = open_folder(CWD, &plan.private) {
+        add_sizes(folder, 0, &mut bytes);
+    }
+    bytes
+}
+
+fn add_sizes(folder: OwnedFd, depth: usize, bytes: &mut u64) {
+    if depth > MAX_DEPTH {
+        *bytes = u64::MAX;
+        return;
+    }
+    for entry in Dir::read_from(&folder).into_iter().flatten().flatten() {
+        let name = entry.file_name();
+        let Ok(stat) = rustix::fs::statat(&folder, name, AtFlags::SYMLINK_NOFOLLOW) else { continue };
+        if name == c"." || name == c".." {
+            continue;
+        }
+        *bytes = bytes.saturating_add((stat.st_blocks as u64 * 512).max(BLOCK));
+        if FileType::from_raw_mode(stat.st_mode).is_dir()
+            && let Ok(inner) = open_folder(&folder, name)
+        {
+            add_sizes(inner, depth + 1, bytes);
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! Messages between the server, a template and a keeper: one packet each, with descriptors.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::PathBuf;
+
+use rustix::net::{
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
+    SendFlags, SocketFlags, SocketType,
+};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::{Failure, Limit};
+
+const MAX_FDS: usize = 6;
+const MAX_PACKET: usize = 16 * 1024;
+
+/// From the server. Closing the socket ends the cell.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Order {
+    /// A script is about to run. Until then, a forbidden path that appears is the host's own.
+    Begin,
+    /// The run is lasting long enough to need the watchdog.
+    Watch,
+    /// Ask the interpreter to flush its output and unwind.
+    Interrupt,
+    Kill,
+}
+
+/// From the keeper.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Report {
+    /// The cell is confined. Carries its private folder, its workspace and its listener, if any.
+    Ready,
+    Failed(Failure),
+    /// No process of the cell is left.
+    Ended(Ending),
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Ending {
+    /// The interpreter's exit code, or the negated number of the signal that killed it.
+    pub exit_code: i32,
+    pub cpu_seconds: f64,
+    pub peak_memory_kb: u64,
+    /// The limit for which the watchdog ended the cell.
+    pub killed_for: Option<Limit>,
+    /// The limits that the cell ran into, whether or not it carried on.
+    pub reached: Vec<Limit>,
+    /// Forbidden paths that the cell made, and the keeper renamed.
+    pub quarantined: Vec<PathBuf>,
+}
+
+pub fn pair() -> io::Result<(OwnedFd, OwnedFd)> {
+    Ok(rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?)
+}
+
+pub fn send(socket: impl AsFd, message: &impl Serialize, fds: &[BorrowedFd]) -> io::Result<()> {
+    let packet = postcard::to_allocvec(message).map_err(io::Error::other)?;
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if !fds.is_empty() && !control.push(SendAncillaryMessage::ScmRights(fds)) {
+        return Err(io::Error::other("too many descriptors for one message"));
+    }
+    rustix::io::retry_on_intr(|| {
+        rustix::net::sendmsg(&socket, &[IoSlice::new(&packet)], &mut control, SendFlags::NOSIGNAL)
+    })?;
+    Ok(())
+}
+
+/// The next message, or `None` once the other end has closed.
+pub fn receive<T: DeserializeOwned>(socket: impl AsFd) -> io::Result<Option<(T, Vec<OwnedFd>)>> {
+    let mut packet = [0; MAX_PACKET];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let received = loop {
+        match rustix::net::recvmsg(&socket, &mut [IoSliceMut::new(&mut packet)], &mut control, RecvFlags::CMSG_CLOEXEC)
+        {
+            // A peer that closes with unread input reports a reset first, then what it had sent.
+            Err(rustix::io::Errno::INTR | rustix::io::Errno::CONNRESET) => {}
+            result => break result?,
+        }
+    };
+    if received.bytes == 0 {
+        return Ok(None);
+    }
+    let mut fds = Vec::new();
+    for message in control.drain() {
+        if let RecvAncillaryMessage::ScmRights(rights) = message {
+            fds.extend(rights);
+        }
+    }
+    let message = postcard::from_bytes(&packet[..received.bytes]).map_err(io::Error::other)?;
+    Ok(Some((message, fds)))
+}
