@@ -1,0 +1,26 @@
+//! Builds `keeper/` a second time, as the shared library that the binary embeds for its templates.
+//! Stable cargo cannot depend on another crate's shared library, hence the nested build.
+
+use std::env;
+use std::path::PathBuf;
+use std::process::Command;
+
+fn main() {
+    println!("cargo::rerun-if-changed=keeper");
+    println!("cargo::rerun-if-changed=Cargo.lock");
+    let variable = |name| env::var(name).expect("cargo sets it");
+    let (target, folder) = (variable("TARGET"), PathBuf::from(variable("OUT_DIR")).join("keeper"));
+    let status = Command::new(variable("CARGO"))
+        .args(["rustc", "--package", "toolcell-keeper", "--lib", "--crate-type", "cdylib", "--profile", "keeper"])
+        .args(["--locked", "--target", &target, "--target-dir"])
+        .arg(&folder)
+        // Lints and a fuzzer's instrumentation are meant for the outer build.
+        .env_remove("RUSTC_WORKSPACE_WRAPPER")
+        .env_remove("CARGO_ENCODED_RUSTFLAGS")
+        .env_remove("RUSTFLAGS")
+        .status()
+        .expect("cargo starts");
+    assert!(status.success(), "the keeper library did not build");
+    let library = folder.join(target).join("keeper/libtoolcell_keeper.so");
+    println!("cargo::rustc-env=TOOLCELL_KEEPER_LIBRARY={}", library.display());
+}

@@ -1,0 +1,197 @@
+"""Carries tool calls from a script to the broker, over a socket or through files.
+
+A channel has one user at a time. Each thread, event loop and process takes its own, so no lock is
+needed and nobody can read another's reply.
+"""
+
+from __future__ import annotations
+
+import _socket
+import json
+import os
+import select
+import time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_CHUNK = 1 << 16
+_MAX_SOCKET_PATH = 107
+# Enough to keep the broker busy, and well below what it accepts in the folder.
+_FILES_IN_FLIGHT = 128
+
+_address = _token = ""
+_idle: list[Channel] = []
+
+
+class Channel:
+    """Sends request lines and returns their replies, in any order, without blocking."""
+
+    #: A descriptor to wait on, or None if the channel has to be asked again after `pause()`.
+    fd: int | None = None
+    is_sending = False
+
+    def queue(self, lines: list[bytes]) -> None:
+        raise NotImplementedError
+
+    def pump(self) -> list[Any]:
+        raise NotImplementedError
+
+    def pause(self) -> float:
+        return 0
+
+    def close(self) -> None:
+        pass
+
+    def wait(self) -> None:
+        if self.fd is None:
+            time.sleep(self.pause())
+        else:
+            poll = select.poll()
+            poll.register(self.fd, select.POLLIN | (select.POLLOUT if self.is_sending else 0))
+            poll.poll()
+
+    def exchange(self, line: bytes) -> Any:
+        self.queue([line])
+        while not (replies := self.pump()):
+            self.wait()
+        return replies[0]
+
+
+class _SocketChannel(Channel):
+    def __init__(self, family: int, address: str | tuple[str, int]) -> None:
+        self._socket = _socket.socket(family)
+        self._socket.settimeout(None)
+        self._socket.connect(address)
+        if family == _socket.AF_INET:
+            self._socket.setsockopt(_socket.IPPROTO_TCP, _socket.TCP_NODELAY, 1)
+        self._socket.sendall(_token.encode() + b"\n")
+        self._outgoing = bytearray()
+        self._incoming = bytearray()
+        self.fd = self._socket.fileno()
+
+    def queue(self, lines: list[bytes]) -> None:
+        self._outgoing += b"".join(lines)
+        self.is_sending = True
+
+    def pump(self) -> list[Any]:
+        if self._outgoing:
+            try:  # noqa: SIM105
+                del self._outgoing[: self._socket.send(self._outgoing, _socket.MSG_DONTWAIT)]
+            except BlockingIOError:
+                pass
+        self.is_sending = bool(self._outgoing)
+        try:
+            chunk = self._receive(_socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return []
+        complete, newline, rest = chunk.rpartition(b"\n")
+        self._incoming += complete
+        lines = self._incoming
+        if not newline:
+            self._incoming += rest
+            return []
+        self._incoming = bytearray(rest)
+        replies: list[Any] = decode("[" + lines.decode().replace("\n", ",") + "]")
+        return replies
+
+    def exchange(self, line: bytes) -> Any:
+        self._socket.sendall(line)
+        chunks = [self._receive(0)]
+        while not chunks[-1].endswith(b"\n"):
+            chunks.append(self._receive(0))
+        return decode(b"".join(chunks).decode())
+
+    def _receive(self, flags: int) -> bytes:
+        chunk = self._socket.recv(_CHUNK, flags)
+        if not chunk:
+            raise ConnectionError("toolcell closed the channel for tool calls")
+        return chunk
+
+    def close(self) -> None:
+        try:  # noqa: SIM105
+            self._socket.close()
+        except OSError:
+            pass  # The script closed it.
+
+
+class _FileChannel(Channel):
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._prefix = os.urandom(8).hex()
+        self._sent = 0
+        self._outgoing: list[bytes] = []
+        self._awaited: set[str] = set()
+        self._pause = 0.0
+
+    def queue(self, lines: list[bytes]) -> None:
+        self._outgoing[:0] = reversed(lines)
+
+    def pump(self) -> list[Any]:
+        while self._outgoing and len(self._awaited) < _FILES_IN_FLIGHT:
+            self._sent += 1
+            name = f"{self._prefix}-{self._sent:012d}"
+            with open(f"{self._folder}/{name}.tmp", "xb") as request:
+                request.write(_token.encode() + b"\n" + self._outgoing.pop())
+            os.rename(f"{self._folder}/{name}.tmp", f"{self._folder}/{name}.req")
+            self._awaited.add(f"{name}.res")
+            self._pause = 0
+        replies = []
+        for name in self._awaited.intersection(os.listdir(self._folder)):
+            with open(f"{self._folder}/{name}", "rb") as reply:
+                replies.append(decode(reply.read().decode()))
+            os.unlink(f"{self._folder}/{name}")
+            self._awaited.remove(name)
+            self._pause = 0
+        return replies
+
+    def pause(self) -> float:
+        self._pause = min(self._pause * 1.2 + 0.00002, 0.005)
+        return self._pause
+
+
+decode = json.JSONDecoder().decode
+
+
+def adopt_environment(connect: bool = False) -> None:
+    """Notes the cell's address, so that a script is free to change its environment."""
+    global _address, _token
+    _address, _token = os.environ.get("TOOLCELL_RPC", ""), os.environ.get("TOOLCELL_RPC_TOKEN", "")
+    if connect:
+        give_back(take())
+
+
+def take() -> Channel:
+    try:
+        return _idle.pop()
+    except IndexError:
+        pass
+    transport, _, place = _address.partition(":")
+    if transport == "file":
+        return _FileChannel(place)
+    if transport == "tcp":
+        return _SocketChannel(_socket.AF_INET, ("127.0.0.1", int(place)))
+    if transport != "uds":
+        raise RuntimeError("tools can be called only inside a toolcell run, with TOOLCELL_RPC in the environment")
+    if len(os.fsencode(place)) <= _MAX_SOCKET_PATH:
+        return _SocketChannel(_socket.AF_UNIX, place)
+    file = os.open(place, os.O_PATH)
+    try:
+        return _SocketChannel(_socket.AF_UNIX, f"/proc/self/fd/{file}")
+    finally:
+        os.close(file)
+
+
+def give_back(channel: Channel) -> None:
+    """Returns a channel on which no reply is outstanding."""
+    _idle.append(channel)
+
+
+def close_idle() -> None:
+    while _idle:
+        _idle.pop().close()
+
+
+adopt_environment()
+os.register_at_fork(after_in_child=close_idle)

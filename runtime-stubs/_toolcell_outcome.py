@@ -1,0 +1,128 @@
+"""Describes how a script ended: its value, its figures, or its exception."""
+
+from __future__ import annotations
+
+import errno
+import io
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from types import TracebackType
+
+_MAX_VALUE_DEPTH = 100
+_STARTS_A_PROCESS = {"fork", "forkpty", "fork_exec", "_fork_exec", "posix_spawn", "posix_spawnp"}
+_CAUSES = {errno.ENOMEM: "memory", errno.EFBIG: "file_size", errno.ENOSPC: "scratch", errno.EMFILE: "open_files"}
+
+
+def encode_value(value: object) -> tuple[bytes, bool]:
+    """The value as JSON if that loses nothing, else its `repr`, and whether it is JSON."""
+    import json
+
+    if hasattr(sys, "set_int_max_str_digits"):
+        sys.set_int_max_str_digits(0)
+    try:
+        encoded = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
+        if _keeps_its_shape(value, _MAX_VALUE_DEPTH):
+            return encoded, True
+    except (TypeError, ValueError, RecursionError):
+        pass
+    try:
+        text = repr(value)
+    except Exception as error:
+        text = f"<{type(value).__name__} whose repr raised {type(error).__name__}>"
+    return text.encode("utf-8", "backslashreplace"), False
+
+
+def _keeps_its_shape(value: object, depth: int) -> bool:
+    """JSON would turn a key that is not a string into one, and readers refuse deep nesting."""
+    if isinstance(value, dict):
+        if not all(isinstance(key, str) for key in value):
+            return False
+        value = list(value.values())
+    if not isinstance(value, (list, tuple)):
+        return True
+    return depth > 0 and all(
+        _keeps_its_shape(item, depth - 1) for item in value if isinstance(item, (dict, list, tuple))
+    )
+
+
+def save_figures(folder: str) -> None:
+    pyplot = sys.modules["matplotlib.pyplot"]
+    for number in pyplot.get_fignums():
+        try:
+            with open(f"{folder}/figure-{number}.png", "xb") as file:
+                pyplot.figure(number).savefig(file, format="png")
+        except Exception as error:
+            print(f"figure {number} could not be saved: {error}", file=sys.stderr)
+
+
+def cause_of(error: BaseException) -> str:
+    """The limit that the exception points to, if any."""
+    if isinstance(error, MemoryError):
+        return "memory"
+    if isinstance(error, RuntimeError) and error.args == ("can't start new thread",):
+        return "tasks"
+    if isinstance(error, BlockingIOError):
+        *_, last = _steps(error.__traceback__)
+        return "tasks" if _STARTS_A_PROCESS.intersection(last.tb_frame.f_code.co_names) else "exception"
+    if isinstance(error, OSError) and isinstance(error.errno, int):
+        return _CAUSES.get(error.errno, "exception")
+    tools = sys.modules.get("_toolcell_tools")
+    if tools and isinstance(error, tools.ToolError):
+        return {"budget": "tool_calls", "size": "message_size"}.get(error.reason, "exception")
+    return "exception"
+
+
+def print_traceback(error: BaseException, script: str) -> str:
+    """Prints the traceback as the interpreter would, less toolcell's frames, and returns it."""
+    _hide_our_frames(error, script)
+    stderr, sys.stderr = sys.stderr, io.StringIO()
+    try:
+        sys.__excepthook__(type(error), error, error.__traceback__)
+        text: str = sys.stderr.getvalue()
+    finally:
+        sys.stderr = stderr
+    try:
+        if sys.excepthook is sys.__excepthook__:
+            stderr.write(text)
+        else:
+            sys.excepthook(type(error), error, error.__traceback__)
+    except Exception:
+        pass  # The script broke its stderr or its hook. The result still has the text.
+    return text
+
+
+def where(error: BaseException, script: str) -> str:
+    """The stack at which the script was stopped."""
+    import traceback
+
+    _hide_our_frames(error, script)
+    return "".join(traceback.format_tb(error.__traceback__))
+
+
+def _steps(step: TracebackType | None) -> Iterator[TracebackType]:
+    while step:
+        yield step
+        step = step.tb_next
+
+
+def _hide_our_frames(error: BaseException, script: str) -> None:
+    steps = list(_steps(error.__traceback__))
+    # What precedes the script's first frame is the runner, and asyncio after a top-level await.
+    error.__traceback__ = next((step for step in steps if step.tb_frame.f_code.co_filename == script), None)
+    waiting, seen = [error], set()
+    while waiting:
+        linked = waiting.pop()
+        if id(linked) in seen:
+            continue
+        seen.add(id(linked))
+        following = None
+        for step in reversed(list(_steps(linked.__traceback__))):
+            if not str(step.tb_frame.f_globals.get("__name__")).startswith(("_toolcell_", "hermes_tools")):
+                step.tb_next, following = following, step
+        linked.__traceback__ = following
+        members = getattr(linked, "exceptions", ())
+        related = (linked.__cause__, linked.__context__, *(members if isinstance(members, tuple) else ()))
+        waiting += [other for other in related if isinstance(other, BaseException)]

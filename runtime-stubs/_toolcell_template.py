@@ -1,0 +1,87 @@
+"""A warm interpreter: it imports what scripts will need, then only forks cells."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import os
+import signal
+import site
+import socket
+import sys
+import warnings
+
+import _toolcell_runner as runner
+import _toolcell_warm as warm
+from _toolcell_site import ForeignModuleError, OwnModulesOnly
+
+# What scripts import most. Each one makes every fork a little slower.
+_COMMON = """asyncio base64 collections concurrent.futures.thread contextlib csv dataclasses datetime decimal
+    functools glob hashlib itertools json math pathlib random re shlex shutil statistics string
+    subprocess tempfile textwrap time traceback typing urllib.parse""".split()
+_OURS = ["_toolcell_aio", "_toolcell_outcome", "_toolcell_tools", "resource"]
+_NO_SITE_FLAG = 6
+_PR_SET_PDEATHSIG = 1
+
+
+def main() -> None:
+    preload = sys.argv[3:]
+    user_site = site.getusersitepackages() if "PYTHONUSERBASE" in os.environ else None
+    with OwnModulesOnly(user_site):
+        # Scripts and their children should see an interpreter that started in the usual way.
+        ctypes.pythonapi.PyStructSequence_SetItem(
+            ctypes.py_object(sys.flags), ctypes.c_ssize_t(_NO_SITE_FLAG), ctypes.py_object(0)
+        )
+        site.main()
+        for name in _COMMON + _OURS:
+            try:  # noqa: SIM105
+                __import__(name)
+            except ImportError:
+                pass  # This build lacks it, and a script that asks will be told.
+        runner.preload(preload, skip=ForeignModuleError)
+        warm.exercise_libraries()
+        generators = warm.random_generators()
+
+    python, libc = ctypes.pythonapi, ctypes.PyDLL(None)
+    keeper = _load_keeper()
+    runner.prepare()
+    for _ in range(8):
+        runner.rehearse()
+    _leave_threads_behind(libc)
+    # Nothing that exists now is garbage, and a collection in a cell would copy every page of it.
+    gc.collect()
+    gc.freeze()
+    os.write(runner.CONTROL, b"ready")
+
+    fork_cells, after_fork, flush_c_streams = keeper.toolcell_fork_cells, python.PyOS_AfterFork_Child, libc.fflush
+    python.PyOS_BeforeFork()
+    fork_cells()
+    # Only a confined cell gets here.
+    after_fork()
+    warm.make_unique(generators)
+    runner.serve(lambda: flush_c_streams(None), [])
+
+
+def _load_keeper() -> ctypes.PyDLL:
+    with socket.socket(fileno=os.dup(runner.CONTROL)) as server:
+        (library,) = socket.recv_fds(server, 16, 1)[1]
+    # PyDLL keeps the interpreter's lock held through a call, as a fork needs.
+    keeper = ctypes.PyDLL(f"/proc/self/fd/{library}")
+    os.close(library)
+    return keeper
+
+
+def _leave_threads_behind(libc: ctypes.PyDLL) -> None:
+    """Carries on in a child with one thread, if a preloaded library started others."""
+    if len(os.listdir("/proc/self/task")) == 1:
+        return
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        child = os.fork()
+    if child:
+        os.close(runner.CONTROL)
+        os.waitpid(child, 0)
+        os._exit(0)
+    libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL.value, 0, 0, 0)
+    if len(os.listdir("/proc/self/task")) > 1:
+        sys.exit("a preloaded module starts a thread in every fork, so it cannot be preloaded")

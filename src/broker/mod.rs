@@ -1,0 +1,149 @@
+//! The one gate that every tool call passes: size, allowlist, budget, schema, call, audit.
+
+mod allowlist;
+mod arguments;
+mod audit;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+
+use serde_json::value::RawValue;
+
+pub use self::allowlist::{Allowlist, Source, Tool};
+pub use self::audit::AuditLog;
+use self::audit::Record;
+use crate::rpc::Handler;
+use crate::rpc::codec::{self, CallError, Reason};
+use crate::rpc::lines::Frame;
+use crate::sandbox::Limits;
+pub use crate::util::BoxFuture;
+use crate::util::shorten;
+
+/// Checking arguments larger than this would hold up other runs, so it moves to another thread.
+const INLINE_CHECK_BYTES: usize = 256 << 10;
+
+/// A tool's result as JSON, or why it failed.
+pub type Outcome = Result<Box<RawValue>, String>;
+
+/// What answers a call that the broker has let through.
+pub trait Provider: Send + Sync {
+    /// Dropping the future abandons the call.
+    fn call<'a>(&'a self, tool: &'a Tool, arguments: &'a RawValue) -> BoxFuture<'a, Outcome>;
+}
+
+/// One run's gate.
+pub struct Broker {
+    allowlist: Arc<Allowlist>,
+    provider: Arc<dyn Provider>,
+    limits: Limits,
+    audit: Arc<AuditLog>,
+    trace_id: String,
+    made: AtomicU64,
+    failed: AtomicU64,
+    is_closed: AtomicBool,
+}
+
+impl Broker {
+    pub fn new(
+        allowlist: Arc<Allowlist>,
+        provider: Arc<dyn Provider>,
+        limits: Limits,
+        audit: Arc<AuditLog>,
+        trace_id: String,
+    ) -> Self {
+        Broker {
+            allowlist,
+            provider,
+            limits,
+            audit,
+            trace_id,
+            made: 0.into(),
+            failed: 0.into(),
+            is_closed: false.into(),
+        }
+    }
+
+    /// Refuses every later call.
+    pub fn close(&self) {
+        self.is_closed.store(true, Relaxed);
+    }
+
+    /// The calls that reached a provider.
+    pub fn calls_made(&self) -> u64 {
+        self.made.load(Relaxed)
+    }
+
+    /// Those of them that failed.
+    pub fn calls_failed(&self) -> u64 {
+        self.failed.load(Relaxed)
+    }
+
+    async fn pass(&self, message: &Frame, record: &mut Record<'_>) -> Result<Box<RawValue>, CallError> {
+        let Frame::Line(line) = message else { return Err(denied(Reason::Size, self.over_size_limit("the call"))) };
+        let call = codec::decode(line).map_err(|error| {
+            denied(Reason::Malformed, format!("not a tool call: {}", shorten(&error.to_string(), 200)))
+        })?;
+        let name = shorten(&call.tool, 256);
+        record.identify(call.id, name.clone(), call.arguments.get().len());
+
+        let Some(tool) = self.allowlist.get(&call.tool) else {
+            return Err(denied(
+                Reason::NotAllowed,
+                format!("{name:?} is not a tool that this run may call. Allowed: {}", self.allowlist.summary()),
+            ));
+        };
+        let budget = self.limits.tool_calls;
+        let over_budget = || denied(Reason::Budget, format!("this run has made all of its {budget} tool calls"));
+        if self.calls_made() >= budget {
+            return Err(over_budget());
+        }
+        let checked = match call.arguments.get().len() <= INLINE_CHECK_BYTES {
+            true => tool.check(call.arguments.get().as_bytes()),
+            false => {
+                let (tool, arguments) = (tool.clone(), line.slice_ref(call.arguments.get().as_bytes()));
+                tokio::task::spawn_blocking(move || tool.check(&arguments))
+                    .await
+                    .unwrap_or_else(|error| Err(error.to_string()))
+            }
+        };
+        checked.map_err(|problem| denied(Reason::Arguments, format!("{name}: {problem}")))?;
+        if self.is_closed.load(Relaxed) || self.audit.is_broken() {
+            return Err(denied(Reason::Ended, "the run has ended, or its audit log cannot be written".into()));
+        }
+        // Spent only now, so a refused call costs nothing and concurrent ones cannot overdraw.
+        self.made
+            .fetch_update(Relaxed, Relaxed, |made| (made < budget).then_some(made + 1))
+            .map_err(|_| over_budget())?;
+
+        let (reason, message) = match self.provider.call(tool, call.arguments).await {
+            Ok(result) if result.get().len() <= self.limits.message_bytes() => return Ok(result),
+            Ok(_) => (Reason::Size, self.over_size_limit(&format!("the result of {name}"))),
+            Err(message) => (Reason::Failed, shorten(&message, 1 << 16)),
+        };
+        self.failed.fetch_add(1, Relaxed);
+        Err(CallError { denied: false, reason, message })
+    }
+
+    fn over_size_limit(&self, what: &str) -> String {
+        format!(
+            "{what} is larger than the {} MiB limit on a message (message_mb in the profile)",
+            self.limits.message_mb
+        )
+    }
+}
+
+fn denied(reason: Reason, message: String) -> CallError {
+    CallError { denied: true, reason, message }
+}
+
+impl Handler for Broker {
+    fn answer(&self, message: Frame) -> BoxFuture<'_, Vec<u8>> {
+        Box::pin(async move {
+            let mut record = self.audit.begin(&self.trace_id);
+            let outcome = self.pass(&message, &mut record).await;
+            let id = record.call_id().or_else(|| codec::id_in(message.bytes()));
+            record.end(outcome.as_deref());
+            codec::encode(id, outcome.as_deref())
+        })
+    }
+}

@@ -1,0 +1,94 @@
+//! The options that shape a sandbox, which `run` and `serve` share.
+
+use std::path::PathBuf;
+
+use crate::Result;
+use crate::engine::{Config, Isolation, Mode};
+use crate::rpc::Transport;
+use crate::runtime::Settings;
+use crate::sandbox::Profile;
+
+#[derive(Default, clap::Args)]
+pub struct SandboxOptions {
+    /// Built-in tools to grant: read_file, write_file, patch, search_files
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    tools: Vec<String>,
+    /// The script's current folder, which it may change [default: a new one, discarded afterwards]
+    #[arg(long, value_name = "DIR")]
+    pub workspace: Option<PathBuf>,
+    /// `default`, `strict` or a TOML file
+    #[arg(long, value_name = "NAME|FILE")]
+    profile: Option<PathBuf>,
+    /// The interpreter [default: the active virtual environment's, else python3]
+    #[arg(long, value_name = "PATH")]
+    pub python: Option<PathBuf>,
+    /// Modules to import before a script starts
+    #[arg(long, value_name = "MODULES", value_delimiter = ',')]
+    preload: Vec<String>,
+    /// Stop a script after this long [default: 300]
+    #[arg(long, value_name = "SECONDS")]
+    timeout: Option<f64>,
+    /// Memory for a script and its children together [default: 2048]
+    #[arg(long, value_name = "N")]
+    memory_mb: Option<u64>,
+    /// Tool calls that a script may have in flight at once [default: 64]
+    #[arg(long, value_name = "N")]
+    max_concurrency: Option<u64>,
+    /// Let scripts read this folder or file too
+    #[arg(long, value_name = "DIR")]
+    read: Vec<PathBuf>,
+    /// Let scripts read and write this folder or file too
+    #[arg(long, value_name = "DIR")]
+    write: Vec<PathBuf>,
+    /// Set a variable for scripts, or without a value pass yours on
+    #[arg(long, value_name = "NAME[=VALUE]")]
+    setenv: Vec<String>,
+    /// How tool calls leave the cell
+    #[arg(long, value_enum, default_value_t)]
+    transport: Transport,
+    /// How scripts are confined
+    #[arg(long, value_enum, default_value_t)]
+    pub isolation: Isolation,
+    /// Append a line of JSON to this file for each tool call
+    #[arg(long, value_name = "FILE")]
+    audit_log: Option<PathBuf>,
+    /// Where toolcell keeps what it has learnt of interpreters [default: $XDG_STATE_HOME/toolcell]
+    #[arg(long, value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+}
+
+impl SandboxOptions {
+    pub fn into_config(self, mode: Mode) -> Result<Config> {
+        let mut profile = self.profile.as_deref().map(Profile::load).transpose()?.unwrap_or_default();
+        let limits = &mut profile.limits;
+        limits.timeout_seconds = self.timeout.unwrap_or(limits.timeout_seconds);
+        limits.memory_mb = self.memory_mb.unwrap_or(limits.memory_mb);
+        limits.max_concurrency = self.max_concurrency.unwrap_or(limits.max_concurrency);
+        profile.files.read.extend(self.read);
+        profile.files.write.extend(self.write);
+        profile.process.env.extend(self.setenv);
+        // The usual one too, since a later command without the option would trust it.
+        profile.files.protect.extend(default_state_dir());
+        let state_dir = self.state_dir.or_else(default_state_dir);
+        let runtime =
+            Settings { python: self.python, preload: names(self.preload), transport: self.transport, state_dir, mode };
+        Ok(Config {
+            profile,
+            isolation: self.isolation,
+            tools: names(self.tools),
+            workspace: self.workspace,
+            audit_log: self.audit_log,
+            runtime,
+        })
+    }
+}
+
+/// A list as people type it: `a, b,` is `a` and `b`.
+fn names(list: Vec<String>) -> Vec<String> {
+    list.iter().map(|name| name.trim().to_owned()).filter(|name| !name.is_empty()).collect()
+}
+
+fn default_state_dir() -> Option<PathBuf> {
+    let named = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    Some(named.or_else(|| Some(std::env::home_dir()?.join(".local/state")))?.join("toolcell"))
+}

@@ -1,0 +1,131 @@
+//! Reads a cell's output, in constant memory.
+
+use std::collections::VecDeque;
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use rustix::buffer::spare_capacity;
+use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::net::unix::pipe;
+use tokio_util::sync::CancellationToken;
+
+const CHUNK_BYTES: usize = 64 << 10;
+
+pub type Stream = Box<dyn AsyncWrite + Send + Unpin>;
+
+pub struct Streams {
+    pub stdout: Stream,
+    pub stderr: Stream,
+}
+
+/// Keeps the head and the tail of what is written to it.
+pub struct Capture {
+    head: Vec<u8>,
+    tail: VecDeque<u8>,
+    half: usize,
+    omitted: u64,
+}
+
+impl Capture {
+    pub fn new(limit: usize) -> Self {
+        Capture { head: Vec::new(), tail: VecDeque::new(), half: limit / 2, omitted: 0 }
+    }
+
+    pub fn push(&mut self, bytes: &[u8]) {
+        let (for_head, rest) = bytes.split_at(bytes.len().min(self.half - self.head.len()));
+        self.head.extend_from_slice(for_head);
+        let excess = (self.tail.len() + rest.len()).saturating_sub(self.half);
+        let from_tail = excess.min(self.tail.len());
+        self.tail.drain(..from_tail);
+        self.tail.extend(&rest[excess - from_tail..]);
+        self.omitted += excess as u64;
+    }
+
+    /// The text, with a marker where bytes are missing, and how many those are.
+    pub fn finish(self) -> (String, u64) {
+        let Capture { mut head, tail, mut omitted, .. } = self;
+        let mut tail = &Vec::from(tail)[..];
+        if omitted > 0 {
+            // Cut between characters, not through one.
+            let is_continuation = |byte: &&u8| **byte & 0xc0 == 0x80;
+            let broken_start = tail.iter().take(3).take_while(is_continuation).count();
+            let broken_end = head.utf8_chunks().last().map_or(0, |chunk| chunk.invalid().len());
+            tail = &tail[broken_start..];
+            head.truncate(head.len() - broken_end);
+            omitted += (broken_start + broken_end) as u64;
+            head.extend_from_slice(format!("\n[… {omitted} bytes left out …]\n").as_bytes());
+        }
+        head.extend_from_slice(tail);
+        (String::from_utf8_lossy(&head).into_owned(), omitted)
+    }
+}
+
+impl AsyncWrite for Capture {
+    fn poll_write(mut self: Pin<&mut Self>, _: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        self.push(bytes);
+        Poll::Ready(Ok(bytes.len()))
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+}
+
+/// Copies a pipe until `ended`, and then what it still holds. It never waits for the pipe's end,
+/// which a process that was left behind could hold off. An error is the sink's.
+pub(super) async fn pump(
+    pipe: &mut pipe::Receiver,
+    sink: &mut (dyn AsyncWrite + Send + Unpin),
+    ended: &CancellationToken,
+) -> io::Result<()> {
+    // Most scripts print little, and a large buffer costs more than their run.
+    let mut chunk = Vec::with_capacity(512);
+    while let Some(read) = ended.run_until_cancelled(pipe.read_buf(&mut chunk)).await {
+        if !read.is_ok_and(|bytes| bytes > 0) {
+            return Ok(());
+        }
+        sink.write_all(&chunk).await?;
+        sink.flush().await?;
+        if chunk.len() == chunk.capacity() && chunk.len() < CHUNK_BYTES {
+            chunk.reserve(CHUNK_BYTES);
+        }
+        chunk.clear();
+    }
+    let left = rustix::io::ioctl_fionread(&pipe).unwrap_or(0) as usize;
+    chunk.reserve(left);
+    if left > 0 && rustix::io::read(pipe, spare_capacity(&mut chunk)).is_ok() {
+        sink.write_all(&chunk).await?;
+    }
+    sink.flush().await
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::Capture;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn keeps_whole_characters_and_counts_the_rest(text in "[a漢é😀]{0,40}", half in 4..40usize, step in 1..50usize) {
+            let mut capture = Capture::new(2 * half);
+            text.as_bytes().chunks(step).for_each(|chunk| capture.push(chunk));
+            let (kept, omitted) = capture.finish();
+            if text.len() <= 2 * half {
+                prop_assert_eq!((kept, omitted), (text, 0));
+            } else {
+                let (head, tail) = kept.split_once(&format!("\n[… {omitted} bytes left out …]\n")).unwrap();
+                prop_assert!(text.starts_with(head) && text.ends_with(tail));
+                prop_assert!(head.len() + 3 >= half && tail.len() + 3 >= half);
+                prop_assert_eq!(head.len() + omitted as usize + tail.len(), text.len());
+            }
+        }
+    }
+}

@@ -1,0 +1,51 @@
+//! `execute_code`, described for a model.
+
+use std::fmt::Write;
+
+use serde_json::json;
+
+use super::Engine;
+use crate::broker::Allowlist;
+use crate::sandbox::{Tier, WorkspaceAccess};
+use crate::stub::ToolSpec;
+
+impl Engine {
+    pub fn describe(&self, allowlist: &Allowlist) -> ToolSpec {
+        let (profile, limits) = (&self.policy.profile, self.limits());
+        let mut text = format!(
+            "Run a Python {} script. You get back what it prints and its last expression's value, so filter and \
+             summarise in the script. Each run starts with no variables.\n\n",
+            self.interpreter().version
+        );
+        let _ = match (&self.workspace, profile.files.workspace) {
+            (Some(path), WorkspaceAccess::ReadWrite) => {
+                write!(text, "It runs in {}, where files last. ", path.display())
+            }
+            (Some(path), WorkspaceAccess::ReadOnly) => {
+                write!(text, "It runs in {}, which is read-only. ", path.display())
+            }
+            (None, _) => write!(text, "It runs in an empty folder that is discarded afterwards. "),
+        };
+        text += "Files that it writes to $TOOLCELL_OUT are returned. ";
+        if self.policy.tier != Tier::None {
+            text += "It has no network, and the machine's other files are closed to it. ";
+            for (paths, verb) in [(&profile.files.read, "read"), (&profile.files.write, "write")] {
+                text.extend(paths.iter().map(|path| format!("It may also {verb} {}. ", path.display())));
+            }
+            text += if profile.process.programs { "" } else { "It cannot start other programs. " };
+        }
+        let _ = write!(text, "Limits: {} s and {} MiB.", limits.timeout_seconds, limits.memory_mb);
+        if let Some(first) = allowlist.stub.functions.first() {
+            let _ = write!(
+                text,
+                "\n\nIt can call these tools, up to {} times, after `from hermes_tools import {first}` and so on. A call returns \
+                 the tool's result as Python data, or raises `ToolError`. `{first}.map(list_of_argument_dicts)` makes many \
+                 calls at once, and returns their results in order.\n\n{}",
+                limits.tool_calls,
+                allowlist.stub.listing.trim_end()
+            );
+        }
+        let input_schema = json!({"type": "object", "properties": {"code": {"type": "string", "description": "The Python script."}}, "required": ["code"]});
+        ToolSpec { name: "execute_code".into(), description: text, input_schema }
+    }
+}

@@ -1,0 +1,62 @@
+//! The files that a run leaves in its private folders.
+
+use std::collections::VecDeque;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+
+use base64::Engine;
+use rustix::fs::FileType;
+use toolcell_keeper::private;
+
+use super::Artifact;
+use crate::util::{list_beneath, read_regular};
+
+const MAX_FILES: usize = 1000;
+const MAX_ENTRIES: usize = 10 * MAX_FILES;
+
+/// The files in `$TOOLCELL_OUT`, and the names of those that cannot be returned.
+pub fn artifacts(private: &OwnedFd, mut budget: usize) -> (Vec<Artifact>, Vec<String>) {
+    let (mut artifacts, mut lost) = (Vec::new(), Vec::new());
+    let (paths, is_cut_short) = files_in(private, Path::new(private::OUT));
+    for path in paths {
+        let name = path.strip_prefix(private::OUT).unwrap_or(&path).to_string_lossy().into_owned();
+        match read_regular(private, &path, budget) {
+            Ok(content) => {
+                budget -= content.len();
+                let mime = mime_guess::from_path(&path).first_raw().unwrap_or("application/octet-stream");
+                artifacts.push(Artifact {
+                    name,
+                    mime,
+                    base64: base64::engine::general_purpose::STANDARD.encode(content),
+                });
+            }
+            Err(_) => lost.push(format!("$TOOLCELL_OUT/{name}")),
+        }
+    }
+    lost.extend(is_cut_short.then(|| "$TOOLCELL_OUT/…".into()));
+    (artifacts, lost)
+}
+
+/// The files in a throw-away workspace. A last name `…` stands for any past the limit.
+pub fn discarded(workspace: &OwnedFd) -> Vec<String> {
+    let (paths, is_cut_short) = files_in(workspace, Path::new(""));
+    paths.iter().map(|path| path.to_string_lossy().into_owned()).chain(is_cut_short.then(|| "…".into())).collect()
+}
+
+fn files_in(root: &OwnedFd, top: &Path) -> (Vec<PathBuf>, bool) {
+    let (mut files, mut folders, mut entries) = (Vec::new(), VecDeque::from([top.to_path_buf()]), 0);
+    let mut is_cut_short = false;
+    while let Some(folder) = folders.pop_front().filter(|_| !is_cut_short) {
+        for (name, kind) in list_beneath(root, &folder).into_iter().flatten() {
+            entries += 1;
+            is_cut_short = files.len() == MAX_FILES || entries > MAX_ENTRIES;
+            match kind {
+                _ if is_cut_short => break,
+                FileType::Directory => folders.push_back(folder.join(name)),
+                _ => files.push(folder.join(name)),
+            }
+        }
+    }
+    files.sort_unstable();
+    (files, is_cut_short)
+}

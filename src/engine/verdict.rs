@@ -1,0 +1,122 @@
+//! Says how a run ended, and if a limit ended it, which one and how to raise it.
+
+use std::time::Duration;
+
+use toolcell_keeper::Limit;
+use toolcell_keeper::wire::Ending;
+
+use super::report::{Cause, Report};
+use super::{FailureKind, Status};
+use crate::sandbox::{Limits, Mechanism, Policy};
+
+const TIMEOUT_EXIT_CODE: i32 = 124;
+const INTERRUPTED_EXIT_CODE: i32 = 130;
+
+/// Why the server stopped a script.
+#[derive(Clone, Copy)]
+pub enum Stop {
+    Timeout,
+    Cancelled,
+}
+
+pub struct Verdict {
+    pub status: Status,
+    pub failure: Option<(FailureKind, String)>,
+    pub exit_code: i32,
+}
+
+pub fn verdict(
+    stop: Option<Stop>,
+    ending: Option<&Ending>,
+    report: Option<&Report>,
+    policy: &Policy,
+    timeout: Duration,
+) -> Verdict {
+    let said = report.map_or("", |report| report.error.trim_end());
+    let with_detail = |headline: String| if said.is_empty() { headline } else { format!("{headline}\n{said}") };
+    let (status, exit_code, mut failure) = match (stop, ending) {
+        (Some(Stop::Timeout), _) => {
+            let headline =
+                format!("run stopped at its {} s time limit; raise it with --timeout", timeout.as_secs_f64());
+            (Status::Timeout, TIMEOUT_EXIT_CODE, Some((FailureKind::Timeout, with_detail(headline))))
+        }
+        (Some(Stop::Cancelled), _) => (
+            Status::Interrupted,
+            INTERRUPTED_EXIT_CODE,
+            Some((FailureKind::Interrupted, with_detail("run was cancelled".into()))),
+        ),
+        (None, None) => {
+            (Status::Error, -libc::SIGKILL, Some((FailureKind::Internal, "the cell was killed from outside".into())))
+        }
+        // The runner had finished, and was only waiting to be ended.
+        (None, Some(ending))
+            if ending.killed_for.is_none()
+                && (ending.exit_code == 0 || report.is_some_and(|report| report.usage.is_some())) =>
+        {
+            (Status::Success, 0, None)
+        }
+        (None, Some(ending)) => {
+            let cause = report.map_or(Cause::None, |report| report.cause);
+            let failure = match (limit_hit(ending, cause, policy), ending.exit_code) {
+                (Some((kind, limit)), _) => (kind, with_detail(format!("run stopped at its {limit}"))),
+                (None, ..0) => (
+                    FailureKind::Signal,
+                    with_detail(format!("script was killed by {}", signal_name(-ending.exit_code))),
+                ),
+                (None, _) if cause != Cause::None => (FailureKind::Exception, said.into()),
+                (None, code) => (FailureKind::Exit, with_detail(format!("script exited with code {code}"))),
+            };
+            (Status::Error, if ending.exit_code == 0 { 1 } else { ending.exit_code }, Some(failure))
+        }
+    };
+    let Some(ending) = ending.filter(|ending| !ending.quarantined.is_empty()) else {
+        return Verdict { status, failure, exit_code };
+    };
+    let moved: Vec<_> = ending.quarantined.iter().map(|path| path.display().to_string()).collect();
+    let notice = format!(
+        "a file that the host would run or trust appeared during the run, and was renamed: {}",
+        moved.join(", ")
+    );
+    match &mut failure {
+        Some((_, text)) => *text = format!("{notice}\n{text}"),
+        None => return Verdict { status: Status::Error, failure: Some((FailureKind::Limit, notice)), exit_code: 1 },
+    }
+    Verdict { status, failure, exit_code }
+}
+
+fn limit_hit(ending: &Ending, cause: Cause, policy: &Policy) -> Option<(FailureKind, String)> {
+    let as_cause = |limit: &Limit| match limit {
+        Limit::Memory => Cause::Memory,
+        Limit::Tasks => Cause::Tasks,
+        Limit::Scratch => Cause::Scratch,
+    };
+    let named = match cause {
+        Cause::None | Cause::Exception => None,
+        // Without a tmpfs, it is a real disk that is full.
+        Cause::Scratch if policy.scratch != Mechanism::Tmpfs => None,
+        cause => Some(cause),
+    };
+    let by_signal = (ending.exit_code == -libc::SIGXFSZ).then_some(Cause::FileSize);
+    let cause =
+        ending.killed_for.as_ref().map(as_cause).or(named).or(by_signal).or(ending.reached.first().map(as_cause))?;
+    let Limits { memory_mb, processes, file_mb, scratch_mb, open_files, tool_calls, message_mb, .. } =
+        policy.profile.limits;
+    let in_profile =
+        |limit: String, key| Some((FailureKind::Limit, format!("{limit}; raise it with {key} in the profile")));
+    match cause {
+        Cause::Memory => {
+            Some((FailureKind::Memory, format!("{memory_mb} MiB memory limit; raise it with --memory-mb")))
+        }
+        Cause::Tasks => in_profile(format!("limit of {processes} processes and threads"), "processes"),
+        Cause::FileSize => in_profile(format!("{file_mb} MiB file size limit"), "file_mb"),
+        Cause::Scratch => in_profile(format!("{scratch_mb} MiB scratch space limit"), "scratch_mb"),
+        Cause::OpenFiles => in_profile(format!("limit of {open_files} open files"), "open_files"),
+        Cause::ToolCalls => in_profile(format!("limit of {tool_calls} tool calls"), "tool_calls"),
+        Cause::MessageSize => in_profile(format!("{message_mb} MiB message size limit"), "message_mb"),
+        Cause::None | Cause::Exception => None,
+    }
+}
+
+fn signal_name(number: i32) -> String {
+    signal_hook::low_level::signal_name(number).map_or_else(|| format!("signal {number}"), Into::into)
+}

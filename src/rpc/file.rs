@@ -1,0 +1,98 @@
+//! The file transport.
+//!
+//! A script renames `NAME.req` into the folder, holding the cell's token and then one call, each on
+//! a line. The server removes it, so that it is served at most once, and renames `NAME.res` in.
+//! The script can write anything there, so nothing in the folder is followed, awaited or trusted.
+
+use std::ffi::OsStr;
+use std::io::{self, Read};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use notify::{EventKindMask, RecursiveMode, Watcher};
+use rustix::fs::{AtFlags, FileType, Mode};
+use tokio::sync::Notify;
+use tokio::task::JoinSet;
+
+use super::Link;
+use super::lines::{Frame, HEAD_BYTES};
+use crate::util::{StagedFile, list_beneath, open_regular};
+
+/// Entries past this many are not looked at, so a script that floods its folder only stalls itself.
+const MAX_ENTRIES: usize = 65_536;
+const POLL_BEHIND_EVENTS: Duration = Duration::from_millis(50);
+const POLL_WITHOUT_EVENTS: Duration = Duration::from_millis(2);
+
+/// Serves the folder until it is dropped. Without `use_events` it only polls.
+pub async fn serve(folder: OwnedFd, link: Arc<Link>, use_events: bool) {
+    let folder = Arc::new(folder);
+    let changed = Arc::new(Notify::new());
+    let watcher = use_events.then(|| watch(&folder, changed.clone()).ok()).flatten();
+    let pause = if watcher.is_some() { POLL_BEHIND_EVENTS } else { POLL_WITHOUT_EVENTS };
+    let mut calls = JoinSet::new();
+    loop {
+        for name in requests_in(&folder) {
+            if let Ok((message, admission)) = take_request(&folder, &name, &link).await {
+                let (folder, link) = (folder.clone(), link.clone());
+                calls.spawn(async move {
+                    let reply = link.answer(message, admission).await?;
+                    let staged = StagedFile::new(folder.try_clone().ok()?, Mode::RUSR | Mode::WUSR, &reply.line);
+                    staged.and_then(|staged| staged.commit(name.with_extension("res").as_os_str())).ok()
+                });
+            }
+            while calls.try_join_next().is_some() {}
+            tokio::task::consume_budget().await;
+        }
+        let _ = tokio::time::timeout(pause, changed.notified()).await;
+    }
+}
+
+fn watch(folder: &OwnedFd, changed: Arc<Notify>) -> notify::Result<impl Watcher + use<>> {
+    let on_event = move |event: notify::Result<notify::Event>| {
+        // An error or an overflow names no path, and calls for a scan too.
+        if event.map_or(true, |event| event.paths.last().is_none_or(|path| is_request(path))) {
+            changed.notify_one();
+        }
+    };
+    let config = notify::Config::default().with_event_kinds(EventKindMask::MODIFY_NAME);
+    let mut watcher = notify::RecommendedWatcher::new(on_event, config)?;
+    watcher.watch(Path::new(&format!("/proc/self/fd/{}", folder.as_raw_fd())), RecursiveMode::NonRecursive)?;
+    Ok(watcher)
+}
+
+fn is_request(name: &Path) -> bool {
+    name.extension() == Some(OsStr::new("req"))
+}
+
+fn requests_in(folder: &OwnedFd) -> Vec<PathBuf> {
+    let entries = list_beneath(folder, Path::new("")).into_iter().flatten().take(MAX_ENTRIES);
+    let files = entries.filter(|(_, kind)| *kind == FileType::RegularFile).map(|(name, _)| PathBuf::from(name));
+    let mut names: Vec<_> = files.filter(|name| is_request(name)).collect();
+    names.sort_unstable();
+    names
+}
+
+async fn take_request(folder: &OwnedFd, name: &Path, link: &Link) -> io::Result<(Frame, super::flow::Admission)> {
+    let (mut file, found) = open_regular(folder, name)?;
+    rustix::fs::unlinkat(folder, name, AtFlags::empty())?;
+    let mut first_line = vec![0; link.token().len() + 1];
+    file.read_exact(&mut first_line)?;
+    if !first_line.strip_suffix(b"\n").is_some_and(|token| link.is_token(token)) {
+        return Err(io::ErrorKind::PermissionDenied.into());
+    }
+    let limit = link.message_bytes();
+    // Only what is there now is read, however the file grows. The last byte is the line end.
+    let length = (found.len() as usize).saturating_sub(first_line.len() + 1);
+    let wanted = if length > limit { limit.min(HEAD_BYTES) } else { length + 1 };
+    let admission = link.admit(wanted).await;
+    let mut content = Vec::with_capacity(wanted);
+    file.take(wanted as u64).read_to_end(&mut content)?;
+    if length > limit {
+        return Ok((Frame::TooLong(content.into()), admission));
+    }
+    content.pop_if(|last| *last == b'\n');
+    Ok((Frame::Line(Bytes::from(content)), admission))
+}

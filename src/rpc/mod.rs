@@ -1,0 +1,31 @@
+//! How tool calls leave a cell: one message format, and three transports that carry it.
+//!
+//! A transport holds no policy. It proves that a message is the cell's, bounds the memory that the
+//! cell can make it hold, and hands the message to a [`Handler`].
+
+pub mod codec;
+pub mod file;
+mod flow;
+pub mod lines;
+pub mod socket;
+
+pub use flow::Link;
+
+use crate::util::BoxFuture;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Transport {
+    /// A Unix socket in the cell's private folder
+    #[default]
+    Uds,
+    /// TCP on the cell's private loopback
+    Tcp,
+    /// Files in the cell's private folder
+    File,
+}
+
+pub trait Handler: Send + Sync {
+    /// The reply line to one message, whatever that holds.
+    fn answer(&self, message: lines::Frame) -> BoxFuture<'_, Vec<u8>>;
+}

@@ -1,0 +1,131 @@
+//! The Unix socket and loopback TCP transports.
+
+use std::io::{self, IoSlice};
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::net::{TcpListener, UnixListener};
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+
+use super::Link;
+use super::flow::Reply;
+use super::lines::{LARGE_BYTES, Lines};
+
+const TOKEN_PATIENCE: Duration = Duration::from_secs(10);
+const ACCEPT_RETRY: Duration = Duration::from_millis(10);
+
+pub enum Listener {
+    /// With the id of the process whose descendants may connect.
+    Unix(UnixListener, i32),
+    Tcp(TcpListener),
+}
+
+impl Listener {
+    /// Takes a listener that a keeper made. Only processes beneath that keeper can use it.
+    pub fn unix(fd: OwnedFd) -> io::Result<Self> {
+        let maker = rustix::net::sockopt::socket_peercred(&fd)?.pid.as_raw_pid();
+        rustix::io::ioctl_fionbio(&fd, true)?;
+        Ok(Listener::Unix(UnixListener::from_std(fd.into())?, maker))
+    }
+
+    pub fn tcp(fd: OwnedFd) -> io::Result<Self> {
+        rustix::io::ioctl_fionbio(&fd, true)?;
+        Ok(Listener::Tcp(TcpListener::from_std(fd.into())?))
+    }
+
+    /// Serves until it is dropped. Connections past `max_connections` wait their turn.
+    pub async fn serve(self, link: Arc<Link>, max_connections: usize) {
+        let mut connections = JoinSet::new();
+        loop {
+            while connections.try_join_next().is_some() {}
+            if connections.len() >= max_connections {
+                connections.join_next().await;
+            }
+            if self.accept(&link, &mut connections).await.is_err() {
+                tokio::time::sleep(ACCEPT_RETRY).await;
+            }
+        }
+    }
+
+    async fn accept(&self, link: &Arc<Link>, connections: &mut JoinSet<()>) -> io::Result<()> {
+        match self {
+            Listener::Unix(listener, keeper) => {
+                let (stream, _) = listener.accept().await?;
+                if stream.peer_cred()?.pid().is_some_and(|peer| toolcell_keeper::is_beneath(peer, *keeper)) {
+                    let (reader, writer) = stream.into_split();
+                    connections.spawn(serve_connection(reader, writer, link.clone()));
+                }
+            }
+            Listener::Tcp(listener) => {
+                let (stream, _) = listener.accept().await?;
+                stream.set_nodelay(true)?;
+                let (reader, writer) = stream.into_split();
+                connections.spawn(serve_connection(reader, writer, link.clone()));
+            }
+        }
+        Ok(())
+    }
+}
+
+async fn serve_connection(mut reader: impl AsyncRead + Unpin, writer: impl AsyncWrite + Unpin, link: Arc<Link>) {
+    let mut first_line = vec![0; link.token().len() + 1];
+    let heard = matches!(tokio::time::timeout(TOKEN_PATIENCE, reader.read_exact(&mut first_line)).await, Ok(Ok(_)));
+    if heard && first_line.strip_suffix(b"\n").is_some_and(|token| link.is_token(token)) {
+        let (replies, outgoing) = mpsc::unbounded_channel();
+        tokio::join!(read_calls(reader, &link, replies), write_replies(writer, outgoing));
+    }
+}
+
+async fn read_calls(mut reader: impl AsyncRead + Unpin, link: &Arc<Link>, replies: mpsc::UnboundedSender<Reply>) {
+    let mut lines = Lines::new(link.message_bytes());
+    let mut calls = JoinSet::new();
+    let mut large_read = None;
+    loop {
+        while let Some(message) = lines.next_frame() {
+            let admission = link.admit(message.bytes().len()).await;
+            let (link, replies) = (link.clone(), replies.clone());
+            calls.spawn(async move { link.answer(message, admission).await.map(|reply| drop(replies.send(reply))) });
+            while calls.try_join_next().is_some() {}
+        }
+        if lines.buffered() <= LARGE_BYTES {
+            large_read = None;
+        } else if large_read.is_none() {
+            large_read = Some(link.large_read().await);
+        }
+        if !reader.read_buf(&mut lines.space()).await.is_ok_and(|read| read > 0) {
+            break;
+        }
+    }
+    drop((lines, large_read));
+    // A call that was admitted keeps its place until it ends, so hanging up frees none.
+    while calls.join_next().await.is_some() {}
+}
+
+async fn write_replies(mut writer: impl AsyncWrite + Unpin, mut outgoing: mpsc::UnboundedReceiver<Reply>) {
+    let mut batch = Vec::new();
+    while outgoing.recv_many(&mut batch, MAX_BATCH).await > 0 {
+        if write_lines(&mut writer, batch.iter().map(|reply| &reply.line[..])).await.is_err() {
+            return;
+        }
+        batch.clear();
+    }
+}
+
+/// How many lines are written at once.
+pub const MAX_BATCH: usize = 256;
+
+/// Writes lines with as few system calls as the stream allows.
+pub async fn write_lines(writer: &mut (impl AsyncWrite + Unpin), lines: impl Iterator<Item = &[u8]>) -> io::Result<()> {
+    let mut slices: Vec<_> = lines.map(IoSlice::new).collect();
+    let mut left = &mut slices[..];
+    while !left.is_empty() {
+        match writer.write_vectored(left).await? {
+            0 => return Err(io::ErrorKind::WriteZero.into()),
+            written => IoSlice::advance_slices(&mut left, written),
+        }
+    }
+    writer.flush().await
+}

@@ -1,0 +1,373 @@
+//! The server's side of a cell: builds one, and hands it its script.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use rustix::fs::OFlags;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Interest};
+use tokio::net::UnixStream;
+use tokio::net::unix::pipe;
+use tokio_util::task::{AbortOnDropHandle, TaskTracker};
+use toolcell_keeper::wire::{self, Ending, Order, Report};
+use toolcell_keeper::{CellFds, Listener, Plan, Program, Tier, View, private};
+
+use super::interpreter::{self, BOOT, CLIENT_MODULES};
+use super::marshal::Marshal;
+use super::{Factory, Mode};
+use crate::broker::Broker;
+use crate::error::Context;
+use crate::rpc::{self, Link, Transport, socket};
+use crate::stub::Stub;
+use crate::tools::files::Workspace;
+use crate::util::{memory_file, open_beneath};
+use crate::{Error, Result};
+
+const BUILD_PATIENCE: Duration = Duration::from_secs(300);
+/// Besides one for each process or thread: event loops, and connections that are closing.
+const SPARE_CONNECTIONS: usize = 64;
+
+#[derive(Clone, Debug, Default)]
+pub struct Script {
+    /// A source file's bytes.
+    pub source: Bytes,
+    /// The real path of the file that it came from. The script keeps it, if the cell can read there.
+    pub path: Option<PathBuf>,
+    pub arguments: Vec<OsString>,
+    pub stdin: Bytes,
+    /// Whether to report the last expression's value and the open figures.
+    pub wants_value: bool,
+}
+
+/// Dropping it ends the cell.
+pub struct Cell {
+    pub keeper: Keeper,
+    pub control: BufReader<UnixStream>,
+    pub stdout: pipe::Receiver,
+    pub stderr: pipe::Receiver,
+    pub workspace: Arc<Workspace>,
+    pub private: OwnedFd,
+    pub view: Arc<View>,
+    private_path: PathBuf,
+    stdin: Option<File>,
+    link: Arc<Link>,
+    transport: Option<AbortOnDropHandle<()>>,
+    factory: Arc<Factory>,
+}
+
+impl Cell {
+    /// Returns once the cell is confined and waits for a script. If it `will_wait`, it rehearses first.
+    pub(super) async fn build(
+        factory: Arc<Factory>,
+        view: Arc<View>,
+        workspace: Option<PathBuf>,
+        will_wait: bool,
+    ) -> Result<Cell> {
+        let building = Cell::build_unbounded(factory, view, workspace, will_wait);
+        tokio::time::timeout(BUILD_PATIENCE, building).await.context("build a cell")?
+    }
+
+    async fn build_unbounded(
+        factory: Arc<Factory>,
+        view: Arc<View>,
+        workspace: Option<PathBuf>,
+        will_wait: bool,
+    ) -> Result<Cell> {
+        const WHAT: &str = "build a cell";
+        let Factory { settings, policy, interpreter, template, tasks } = &*factory;
+        let plan = factory.plan(&view, workspace.as_deref())?;
+        let (keeper_socket, their_keeper) = wire::pair().context(WHAT)?;
+        let (control, their_control) = std::os::unix::net::UnixStream::pair().context(WHAT)?;
+        let ((mut stdout, their_stdout), (mut stderr, mut their_stderr)) =
+            (output_pipe().context(WHAT)?, output_pipe().context(WHAT)?);
+        if let Mode::Once { merges_output: true, .. } = settings.mode {
+            their_stderr = their_stdout.try_clone().context(WHAT)?;
+        }
+        let (stdin, their_stdin) = match &settings.mode {
+            Mode::Once { stdin: Some(given), .. } => (None, given.try_clone()),
+            _ => memory_file("stdin", b"")
+                .map(|file| (file.try_clone().map(OwnedFd::from), file))
+                .map(|(theirs, ours)| (Some(ours), theirs))
+                .context(WHAT)?,
+        };
+        let fds = CellFds {
+            plan: memory_file("plan", &postcard::to_allocvec(&plan).context(WHAT)?).context(WHAT)?.into(),
+            keeper: their_keeper,
+            control: their_control.into(),
+            stdio: [their_stdin.context(WHAT)?, their_stdout, their_stderr],
+        };
+        let mut control = BufReader::with_capacity(1024, pollable(control.into()).context(WHAT)?);
+        let mut keeper =
+            Keeper { socket: Some(pollable(keeper_socket).context(WHAT)?), child: None, tasks: tasks.clone() };
+        match template {
+            Some(template) => template.fork(fds).await?,
+            None => {
+                control.write_all(&interpreter.bundle).await.context(WHAT)?;
+                keeper.child = Some(toolcell_keeper::spawn_cell(policy.tier, fds).context(WHAT)?);
+            }
+        }
+
+        let mut handles = match keeper.receive().await {
+            Some((Report::Ready, handles)) => handles.into_iter(),
+            Some((Report::Failed(failure), _)) => return Err(failure.into()),
+            _ => return Err(Error::internal("could not build a cell: its keeper died")),
+        };
+        let (private, root) = handles.next().zip(handles.next()).ok_or("too many files are open").context(WHAT)?;
+        let limits = &policy.profile.limits;
+        let link = Link::new(limits.message_bytes(), limits.max_concurrency as usize);
+        let (address, listener) =
+            listen(settings.transport, handles.next(), &plan.private).context("listen for tool calls")?;
+        let max_connections = limits.processes as usize + SPARE_CONNECTIONS;
+        let transport = listener
+            .map(|listener| AbortOnDropHandle::new(tokio::spawn(listener.serve(link.clone(), max_connections))));
+
+        let setup = factory.setup_message(&plan, address, link.token(), will_wait);
+        let is_ready = async {
+            control.write_all(&setup).await.is_ok()
+                && control.read_line(&mut String::new()).await.is_ok_and(|read| read > 0)
+        };
+        last_words(
+            if let Mode::Once { merges_output: true, .. } = settings.mode { &mut stdout } else { &mut stderr },
+            is_ready,
+        )
+        .await?;
+        let workspace = Arc::new(Workspace::new(root, plan.workspace, view.clone(), &policy.profile));
+        Ok(Cell {
+            keeper,
+            control,
+            stdout,
+            stderr,
+            workspace,
+            private,
+            view,
+            private_path: plan.private,
+            stdin,
+            link,
+            transport,
+            factory,
+        })
+    }
+
+    /// False if something killed it while it waited.
+    pub(super) fn is_alive(&self) -> bool {
+        rustix::net::recv(self.control.get_ref(), &mut [0; 1], rustix::net::RecvFlags::PEEK).err()
+            == Some(rustix::io::Errno::AGAIN)
+    }
+
+    /// Starts the script. From here on, nothing that the cell says can be trusted.
+    pub async fn begin(&mut self, script: &Script, stub: &Arc<Stub>, broker: Arc<Broker>) -> io::Result<()> {
+        self.link.attach(broker);
+        if self.factory.settings.transport == Transport::File {
+            let folder = open_beneath(&self.private, Path::new(private::RPC), OFlags::DIRECTORY)?;
+            self.transport =
+                Some(AbortOnDropHandle::new(tokio::spawn(rpc::file::serve(folder, self.link.clone(), true))));
+        }
+        if let Some(stdin) = self.stdin.as_ref().filter(|_| !script.stdin.is_empty()) {
+            stdin.write_all_at(&script.stdin, 0)?;
+        }
+        if !self.view.absent.is_empty() {
+            self.keeper.order(Order::Begin)?;
+        }
+        let compiled_stub = match memchr::memmem::find(&script.source, b"hermes_tools") {
+            Some(_) => self.compile(stub).await?,
+            None => Bytes::new(),
+        };
+        let is_readable =
+            |path: &&PathBuf| self.view.access(path).is_some_and(|access| access != toolcell_keeper::Access::Hidden);
+        let path =
+            script.path.as_ref().filter(is_readable).cloned().unwrap_or_else(|| self.private_path.join("script.py"));
+        let order = Marshal::message(vec![
+            Marshal::Bytes(&script.source),
+            Marshal::text(&path),
+            Marshal::Tuple(script.arguments.iter().map(Marshal::text).collect()),
+            Marshal::Bool(script.wants_value),
+            Marshal::text(&stub.source),
+            Marshal::Bytes(&compiled_stub),
+        ]);
+        self.control.write_all(&order).await
+    }
+
+    /// The stub's bytecode, or nothing if there is no template to keep it for.
+    async fn compile(&mut self, stub: &Arc<Stub>) -> io::Result<Bytes> {
+        let Some(template) = &self.factory.template else { return Ok(Bytes::new()) };
+        if let Some(code) = template.compiled(stub) {
+            return Ok(code);
+        }
+        self.control.write_all(&Marshal::message(vec![Marshal::text(&stub.source)])).await?;
+        let mut length = String::new();
+        self.control.read_line(&mut length).await?;
+        let mut code =
+            vec![0; length.trim_end().parse().map_err(|_| io::Error::other("it could not compile hermes_tools"))?];
+        self.control.read_exact(&mut code).await?;
+        let code = Bytes::from(code);
+        template.remember(stub, code.clone());
+        Ok(code)
+    }
+}
+
+impl Factory {
+    fn plan(&self, view: &View, workspace: Option<&Path>) -> Result<Plan> {
+        let listener = match self.settings.transport {
+            Transport::Uds => Some(Listener::Unix),
+            Transport::Tcp => Some(Listener::Tcp),
+            Transport::File => None,
+        };
+        let mut plan = self.policy.plan(view, workspace, listener)?;
+        plan.files
+            .extend(CLIENT_MODULES.map(|(name, source)| (plan.private.join(format!("{name}.py")), source.into())));
+        if self.template.is_none() {
+            let boot = plan.private.join("_toolcell_boot.py");
+            plan.files.push((boot.clone(), BOOT.into()));
+            let mut argv = vec![self.interpreter.folders.executable.clone().into(), boot.into()];
+            argv.extend(self.interpreter.boot_arguments("_toolcell_runner", &self.settings.preload));
+            let mut environment = self.interpreter.environment(&self.policy);
+            environment.extend(self.private_variables(&plan));
+            environment.remove(OsStr::new("PYTHONPATH"));
+            plan.program = Some(Program { argv, env: environment.into_iter().collect() });
+            plan.base_filter = self.policy.allow_list();
+        }
+        Ok(plan)
+    }
+
+    fn private_variables(&self, plan: &Plan) -> interpreter::Environment {
+        let has_own_tmp = plan.tier == Tier::Namespaces && plan.view.access(Path::new("/tmp")).is_none();
+        let mut variables = interpreter::folder_variables(
+            &plan.private,
+            if has_own_tmp { "/tmp".into() } else { plan.private.join(private::TMP) },
+        );
+        variables.extend(interpreter::profile_variables(&self.policy));
+        variables
+    }
+
+    fn setup_message(&self, plan: &Plan, address: OsString, token: &str, will_wait: bool) -> Vec<u8> {
+        let mut variables = self.private_variables(plan);
+        let named = variables.remove(OsStr::new("PYTHONPATH"));
+        let named: Vec<_> = named.iter().flat_map(std::env::split_paths).collect();
+        let for_children = std::env::join_paths([&plan.private].into_iter().chain(&named)).unwrap_or_default();
+        variables.extend([
+            ("PYTHONPATH".into(), for_children),
+            ("TOOLCELL_RPC".into(), address),
+            ("TOOLCELL_RPC_TOKEN".into(), token.into()),
+        ]);
+        Marshal::message(vec![
+            Marshal::text(&plan.private),
+            Marshal::Tuple([&plan.workspace].into_iter().chain(&named).map(Marshal::text).collect()),
+            Marshal::Tuple(
+                variables
+                    .iter()
+                    .map(|(name, value)| Marshal::Tuple(vec![Marshal::text(name), Marshal::text(value)]))
+                    .collect(),
+            ),
+            Marshal::Bool(will_wait),
+        ])
+    }
+}
+
+/// The address that the script's stub uses, and the listener behind it, if that is a socket.
+fn listen(
+    transport: Transport,
+    fd: Option<OwnedFd>,
+    private: &Path,
+) -> io::Result<(OsString, Option<socket::Listener>)> {
+    let within = |scheme: &str, name| [OsStr::new(scheme), private.join(name).as_os_str()].into_iter().collect();
+    Ok(match (transport, fd) {
+        (Transport::File, _) => (within("file:", private::RPC), None),
+        (Transport::Uds, Some(fd)) => (within("uds:", private::SOCKET), Some(socket::Listener::unix(fd)?)),
+        (Transport::Tcp, Some(fd)) => {
+            let address = std::net::SocketAddr::try_from(rustix::net::getsockname(&fd)?)?;
+            (format!("tcp:{}", address.port()).into(), Some(socket::Listener::tcp(fd)?))
+        }
+        (_, None) => return Err(io::Error::other("too many files are open")),
+    })
+}
+
+/// The socket to a cell's keeper. Closing it ends the cell, and so does the server's death.
+pub struct Keeper {
+    socket: Option<UnixStream>,
+    /// Set if the server forked it, and so must reap it.
+    child: Option<rustix::process::Pid>,
+    tasks: TaskTracker,
+}
+
+impl Keeper {
+    fn socket(&self) -> &UnixStream {
+        self.socket.as_ref().expect("only `drop` takes it")
+    }
+
+    pub fn order(&self, order: Order) -> io::Result<()> {
+        wire::send(self.socket(), &order, &[])
+    }
+
+    async fn receive(&self) -> Option<(Report, Vec<OwnedFd>)> {
+        receive(self.socket()).await
+    }
+
+    /// Waits until no process of the cell is left. `None` if the keeper itself was killed.
+    pub async fn ending(&self) -> Option<Ending> {
+        match self.receive().await? {
+            (Report::Ended(ending), _) => Some(ending),
+            _ => None,
+        }
+    }
+}
+
+async fn receive(socket: &UnixStream) -> Option<(Report, Vec<OwnedFd>)> {
+    socket.async_io(Interest::READABLE, || wire::receive(socket)).await.ok()?
+}
+
+impl Drop for Keeper {
+    fn drop(&mut self) {
+        let (Some(socket), Ok(runtime)) = (self.socket.take(), tokio::runtime::Handle::try_current()) else { return };
+        let _ = rustix::net::shutdown(&socket, rustix::net::Shutdown::Write);
+        let child = self.child;
+        let see_it_out = async move {
+            while receive(&socket).await.is_some() {}
+            if let Some(child) = child {
+                let _ = tokio::task::spawn_blocking(move || {
+                    rustix::process::waitpid(Some(child), rustix::process::WaitOptions::empty())
+                })
+                .await;
+            }
+        };
+        self.tasks.spawn_on(see_it_out, &runtime);
+    }
+}
+
+pub(super) fn pollable(fd: OwnedFd) -> io::Result<UnixStream> {
+    rustix::io::ioctl_fionbio(&fd, true)?;
+    UnixStream::from_std(fd.into())
+}
+
+/// A pipe: the server's end, and the end for a cell to write to.
+pub(super) fn output_pipe() -> io::Result<(pipe::Receiver, OwnedFd)> {
+    let (ours, theirs) = io::pipe()?;
+    rustix::io::ioctl_fionbio(&ours, true)?;
+    Ok((pipe::Receiver::from_owned_fd_unchecked(ours.into())?, theirs.into()))
+}
+
+/// Waits for an interpreter to be ready. If it is not, what it wrote to `output` is the error.
+pub(super) async fn last_words(output: &mut pipe::Receiver, is_ready: impl Future<Output = bool>) -> Result<()> {
+    const KEPT_BYTES: usize = 4096;
+    let mut said = Vec::new();
+    let mut hear = async || {
+        while output.read_buf(&mut said).await.is_ok_and(|read| read > 0) {
+            said.drain(..said.len().saturating_sub(KEPT_BYTES));
+        }
+    };
+    let keep_hearing = async {
+        hear().await;
+        std::future::pending().await
+    };
+    if tokio::select! { is_ready = is_ready => is_ready, never = keep_hearing => never } {
+        return Ok(());
+    }
+    // It may close its socket a moment before its last words are all written.
+    let _ = tokio::time::timeout(Duration::from_secs(1), hear()).await;
+    Err(Error::invalid(format_args!("the interpreter did not start: {}", String::from_utf8_lossy(&said).trim())))
+}

@@ -1,0 +1,198 @@
+//! Finds a Python interpreter, and learns what a cell needs of it.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::{Read, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use tokio::io::AsyncWriteExt;
+use toolcell_keeper::private;
+
+use crate::error::Context;
+use crate::sandbox::{InterpreterFolders, Policy};
+use crate::util::Stamp;
+use crate::{Error, Result};
+
+macro_rules! modules {
+    ($($name:literal),*) => { [$(($name, include_str!(concat!("../../runtime-stubs/", $name, ".py")))),*] };
+}
+
+pub const BOOT: &str = include_str!("../../runtime-stubs/_toolcell_boot.py");
+const PROBE: &str = include_str!("../../runtime-stubs/_toolcell_probe.py");
+/// What `hermes_tools` imports. A script's own subprocesses need these as files.
+pub const CLIENT_MODULES: [(&str, &str); 3] = modules!("_toolcell_aio", "_toolcell_channel", "_toolcell_tools");
+const RUNNER_MODULES: [(&str, &str); 5] =
+    modules!("_toolcell_outcome", "_toolcell_runner", "_toolcell_site", "_toolcell_template", "_toolcell_warm");
+
+const PROBE_PATIENCE: Duration = Duration::from_secs(60);
+
+pub type Environment = BTreeMap<OsString, OsString>;
+
+#[derive(Serialize, Deserialize)]
+pub struct Interpreter {
+    pub folders: InterpreterFolders,
+    pub version: String,
+    user_base: Option<PathBuf>,
+    /// toolcell's Python modules, compiled by this interpreter.
+    pub(super) bundle: Vec<u8>,
+    /// The folders that change when a package is installed or removed.
+    packages: Vec<(PathBuf, Stamp)>,
+    /// What else the findings rest on.
+    installation: Vec<(PathBuf, Stamp)>,
+}
+
+#[derive(Deserialize)]
+struct Findings {
+    #[serde(flatten)]
+    folders: InterpreterFolders,
+    version: String,
+    user_base: Option<PathBuf>,
+}
+
+impl Interpreter {
+    /// The named interpreter, or else the active environment's, or else `python3`.
+    pub async fn find(python: Option<&Path>, state_dir: Option<&Path>) -> Result<Self> {
+        let active = std::env::var_os("VIRTUAL_ENV")
+            .map(|prefix| Path::new(&prefix).join("bin/python"))
+            .filter(|path| path.exists());
+        let name = python.map(Path::to_path_buf).or(active).unwrap_or_else(|| "python3".into());
+        let not_found = |_| {
+            Error::invalid(format_args!("there is no Python interpreter {}; name one with --python", name.display()))
+        };
+        let program =
+            std::path::absolute(which::which(&name).map_err(not_found)?).context("find the current folder")?;
+
+        let cache = state_dir.and_then(|state_dir| cache_file(&program, state_dir));
+        if let Some(cached) =
+            cache.as_deref().and_then(load).filter(|cached| cached.is_current() && unchanged(&cached.installation))
+        {
+            return Ok(cached);
+        }
+        let probed =
+            probe(&program).await.blame(format_args!("{} cannot be used as the interpreter", program.display()))?;
+        // Without a cache a cold start is slower, and nothing else.
+        let _ = cache.map(|file| store(&file, &probed));
+        Ok(probed)
+    }
+
+    pub fn is_current(&self) -> bool {
+        unchanged(&self.packages)
+    }
+
+    /// The variables that are the same in every cell. The profile's come last, and win.
+    pub(super) fn environment(&self, policy: &Policy) -> Environment {
+        let mut path = self.folders.executable.parent().unwrap_or(Path::new("/usr/bin")).as_os_str().to_owned();
+        path.push(":/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin");
+        let fixed = [
+            ("LANG", "C.UTF-8"),
+            ("LOGNAME", policy.user_name()),
+            ("MPLBACKEND", "Agg"),
+            // A thread and a buffer for each core would use up a cell's limits on a large machine.
+            ("OMP_NUM_THREADS", "1"),
+            ("OPENBLAS_NUM_THREADS", "1"),
+            ("PYTHONDONTWRITEBYTECODE", "1"),
+            ("PYTHONUTF8", "1"),
+            ("USER", policy.user_name()),
+        ];
+        let mut environment: Environment = fixed.into_iter().map(|(name, value)| (name.into(), value.into())).collect();
+        environment.insert("PATH".into(), path);
+        environment.extend(self.user_base.clone().map(|base| ("PYTHONUSERBASE".into(), base.into())));
+        environment.extend(profile_variables(policy));
+        environment.remove(std::ffi::OsStr::new("PYTHONPATH"));
+        environment
+    }
+
+    /// The arguments that start `module` from the bundle.
+    pub(super) fn boot_arguments(&self, module: &str, preload: &[String]) -> Vec<OsString> {
+        [module.into(), self.bundle.len().to_string().into()]
+            .into_iter()
+            .chain(preload.iter().map(Into::into))
+            .collect()
+    }
+}
+
+pub(super) fn profile_variables(policy: &Policy) -> Environment {
+    let variables = policy.profile.process.env.iter().filter_map(|entry| match entry.split_once('=') {
+        Some((name, value)) => Some((name.into(), value.into())),
+        None => Some((entry.into(), std::env::var_os(entry)?)),
+    });
+    variables.collect()
+}
+
+/// The variables that name a private folder's parts.
+pub(super) fn folder_variables(private: &Path, temporary: PathBuf) -> Environment {
+    let folders =
+        [("HOME", private.join(private::HOME)), ("TMPDIR", temporary), ("TOOLCELL_OUT", private.join(private::OUT))];
+    folders.into_iter().map(|(name, path)| (name.into(), path.into())).collect()
+}
+
+fn unchanged(stamps: &[(PathBuf, Stamp)]) -> bool {
+    stamps.iter().all(|(path, stamp)| Stamp::of(path) == *stamp)
+}
+
+async fn probe(program: &Path) -> std::result::Result<Interpreter, Box<dyn std::error::Error + Send + Sync>> {
+    let mut command = tokio::process::Command::new(program);
+    command.args(["-I", "-S", "-B", "-c", PROBE]).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut child = command.kill_on_drop(true).spawn()?;
+    let sources = serde_json::to_vec(&CLIENT_MODULES.into_iter().chain(RUNNER_MODULES).collect::<BTreeMap<_, _>>())?;
+    let mut stdin = child.stdin.take().expect("it is piped");
+    // If it stops reading, its own error says more than a broken pipe does.
+    let feed = async move { drop(stdin.write_all(&sources).await) };
+    let (_, output) = tokio::time::timeout(PROBE_PATIENCE, async { tokio::join!(feed, child.wait_with_output()) })
+        .await
+        .map_err(|_| "it does not answer")?;
+    let output = output?;
+    let Some(end) =
+        memchr::memchr(b'\n', &output.stdout).filter(|_| output.status.success() && output.stdout.starts_with(b"{"))
+    else {
+        let said = String::from_utf8_lossy(&output.stderr);
+        return Err(format!(
+            "it did not answer as CPython 3.9 or newer does. {}",
+            crate::util::shorten(said.trim(), 2000)
+        )
+        .trim_end()
+        .into());
+    };
+    let Findings { folders, version, user_base } = serde_json::from_slice(&output.stdout[..end])?;
+    let stamped = |path: PathBuf| (path.clone(), Stamp::of(&path));
+    let configurations = folders.prefixes.iter().map(|prefix| prefix.join("pyvenv.cfg"));
+    let installation = configurations.chain([program.into(), folders.executable.clone()]).map(stamped).collect();
+    let packages = folders.site_folders.iter().cloned().map(stamped).collect();
+    Ok(Interpreter { bundle: output.stdout[end + 1..].to_vec(), folders, version, user_base, packages, installation })
+}
+
+/// `None` for a script such as a pyenv shim, which may choose another interpreter each time.
+fn cache_file(program: &Path, state_dir: &Path) -> Option<PathBuf> {
+    let mut magic = [0; 4];
+    std::fs::File::open(program).ok()?.read_exact(&mut magic).ok()?;
+    let is_python = program.canonicalize().ok()?.file_name()?.as_encoded_bytes().starts_with(b"python");
+    let mut key = DefaultHasher::new();
+    (program, env!("CARGO_PKG_VERSION"), PROBE, CLIENT_MODULES, RUNNER_MODULES).hash(&mut key);
+    (std::env::var_os("HOME"), std::env::var_os("PYTHONUSERBASE")).hash(&mut key);
+    (magic == *b"\x7fELF" && is_python).then(|| state_dir.join(format!("interpreters/{:016x}", key.finish())))
+}
+
+fn load(file: &Path) -> Option<Interpreter> {
+    let mut file = std::fs::File::open(file).ok()?;
+    // It holds code that a template runs, so nobody else may have written it.
+    let found = file
+        .metadata()
+        .ok()
+        .filter(|found| found.uid() == rustix::process::geteuid().as_raw() && found.mode() & 0o022 == 0)?;
+    let mut bytes = Vec::with_capacity(found.len() as usize);
+    file.read_to_end(&mut bytes).ok()?;
+    postcard::from_bytes(&bytes).ok()
+}
+
+fn store(file: &Path, interpreter: &Interpreter) -> std::io::Result<()> {
+    let folder = file.parent().expect("it is in the state folder");
+    std::fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    let mut staged = tempfile::NamedTempFile::new_in(folder)?;
+    staged.write_all(&postcard::to_allocvec(interpreter).map_err(std::io::Error::other)?)?;
+    staged.persist(file).map(drop).map_err(|error| error.error)
+}

@@ -1,0 +1,136 @@
+//! The native runtime: CPython in a cell, forked from a template or started for one run.
+
+mod cell;
+mod interpreter;
+mod marshal;
+mod pool;
+
+mod template;
+
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio_util::task::TaskTracker;
+
+pub use self::cell::{Cell, Keeper, Script};
+pub use self::interpreter::Interpreter;
+pub use self::pool::Lease;
+use self::pool::Pools;
+use self::template::Template;
+use crate::rpc::Transport;
+use crate::sandbox::{Policy, Tier};
+use crate::{Error, Result};
+
+pub enum Mode {
+    /// Cells are forked ahead of time, for many runs.
+    Warm,
+    /// One cell, for one run.
+    Once {
+        /// In place of the request's standard input.
+        stdin: Option<OwnedFd>,
+        /// Whether stderr goes into stdout, which keeps their order where both reach one place.
+        merges_output: bool,
+    },
+}
+
+pub struct Settings {
+    pub python: Option<PathBuf>,
+    pub preload: Vec<String>,
+    pub transport: Transport,
+    pub state_dir: Option<PathBuf>,
+    pub mode: Mode,
+}
+
+/// All that goes into building a cell. It is replaced whole when the interpreter's packages change.
+struct Factory {
+    settings: Arc<Settings>,
+    policy: Arc<Policy>,
+    interpreter: Arc<Interpreter>,
+    template: Option<Template>,
+    /// Cells that are being built or are on their way out.
+    tasks: TaskTracker,
+}
+
+pub struct Runtime {
+    pools: Mutex<Arc<Pools>>,
+    renewing: tokio::sync::Mutex<()>,
+}
+
+impl Runtime {
+    /// Builds the first cell too, which proves that the tier works here.
+    pub async fn start(
+        settings: Arc<Settings>,
+        policy: Policy,
+        interpreter: Arc<Interpreter>,
+        workspace: Option<&Path>,
+    ) -> Result<Self> {
+        if settings.transport == Transport::Tcp && policy.tier == Tier::Landlock {
+            return Err(Error::unavailable("it has no private loopback for `--transport tcp`; use `uds` or `file`"));
+        }
+        let pools = Pools::new(Factory::new(settings, Arc::new(policy), interpreter, TaskTracker::new()).await?);
+        pools.warm(workspace).await?;
+        Ok(Runtime { pools: Mutex::new(pools), renewing: Default::default() })
+    }
+
+    pub fn policy(&self) -> Arc<Policy> {
+        self.pools.lock().factory.policy.clone()
+    }
+
+    pub fn interpreter(&self) -> Arc<Interpreter> {
+        self.pools.lock().factory.interpreter.clone()
+    }
+
+    /// A confined cell that has run nothing. `workspace` is a real path, or `None` for a throw-away one.
+    pub async fn take(&self, workspace: Option<&Path>) -> Result<Lease> {
+        let mut pools = self.pools.lock().clone();
+        if !pools.factory.interpreter.is_current() {
+            pools = self.renew(&pools).await?;
+        }
+        match pools.take(workspace).await {
+            Err(_) if pools.factory.template.as_ref().is_some_and(Template::is_dead) => {
+                self.renew(&pools).await?.take(workspace).await
+            }
+            taken => taken,
+        }
+    }
+
+    async fn renew(&self, stale: &Arc<Pools>) -> Result<Arc<Pools>> {
+        let _turn = self.renewing.lock().await;
+        if Arc::ptr_eq(&self.pools.lock(), stale) {
+            let Factory { settings, policy, interpreter, tasks, .. } = &*stale.factory;
+            let interpreter = Arc::new(
+                Interpreter::find(Some(&interpreter.folders.executable), settings.state_dir.as_deref()).await?,
+            );
+            let factory = Factory::new(settings.clone(), policy.clone(), interpreter, tasks.clone()).await?;
+            *self.pools.lock() = Pools::new(factory);
+            stale.close();
+        }
+        Ok(self.pools.lock().clone())
+    }
+
+    /// Waits until every cell that is not running a script is gone, with its files.
+    pub async fn shut_down(&self) {
+        let pools = self.pools.lock().clone();
+        pools.close();
+        pools.factory.tasks.close();
+        pools.factory.tasks.wait().await;
+    }
+}
+
+impl Factory {
+    async fn new(
+        settings: Arc<Settings>,
+        policy: Arc<Policy>,
+        interpreter: Arc<Interpreter>,
+        tasks: TaskTracker,
+    ) -> Result<Self> {
+        // A cell that may start no program cannot start its own interpreter either.
+        let template = match matches!(settings.mode, Mode::Warm) || !policy.profile.process.programs {
+            true => Some(Template::start(&policy, &interpreter, &settings.preload).await?),
+            false => None,
+        };
+        Ok(Factory { settings, policy, interpreter, template, tasks })
+    }
+}

@@ -1,0 +1,104 @@
+//! The server's side of a template.
+
+use std::os::fd::{AsFd, AsRawFd};
+use std::process::Stdio;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use rustix::net::{RecvFlags, SendFlags};
+use tokio::io::Interest;
+use tokio::net::UnixStream;
+use toolcell_keeper::{CellFds, Tier, wire};
+
+use super::cell::{last_words, output_pipe, pollable};
+use super::interpreter::{BOOT, Interpreter, folder_variables};
+use crate::error::Context;
+use crate::sandbox::Policy;
+use crate::stub::Stub;
+use crate::util::memory_file;
+use crate::{Error, Result};
+
+const KEEPER_LIBRARY: &[u8] = include_bytes!(env!("TOOLCELL_KEEPER_LIBRARY"));
+const PRELOAD_PATIENCE: Duration = Duration::from_secs(300);
+
+/// Dropping it ends the template. Its cells live on.
+pub struct Template {
+    socket: UnixStream,
+    tier: Tier,
+    /// Bytecode for the stubs that are still in use, which spares each cell compiling its own.
+    compiled_stubs: Mutex<Vec<(Weak<Stub>, Bytes)>>,
+}
+
+impl Template {
+    pub async fn start(policy: &Policy, interpreter: &Interpreter, preload: &[String]) -> Result<Self> {
+        const WHAT: &str = "start the template";
+        let (socket, theirs) = wire::pair().context(WHAT)?;
+        rustix::net::send(&socket, &interpreter.bundle, SendFlags::NOSIGNAL).context(WHAT)?;
+        wire::send(&socket, &true, &[memory_file("toolcell-keeper", KEEPER_LIBRARY).context(WHAT)?.as_fd()])
+            .context(WHAT)?;
+        // Libraries write their caches here while they load.
+        let scratch = tempfile::Builder::new().prefix("toolcell-").tempdir().context("make a temporary folder")?;
+        std::fs::create_dir(scratch.path().join(toolcell_keeper::private::HOME)).context("make a temporary folder")?;
+        let (mut output, their_output) = output_pipe().context(WHAT)?;
+
+        let executable = &interpreter.folders.executable;
+        let mut command = std::process::Command::new(executable);
+        command
+            .args(["-S", "-c", BOOT])
+            .args(interpreter.boot_arguments("_toolcell_template", preload))
+            .current_dir(scratch.path());
+        command
+            .env_clear()
+            .envs(interpreter.environment(policy))
+            .envs(folder_variables(scratch.path(), scratch.path().into()));
+        // The same kinds of file as a cell's, since Python's streams remember whether they can seek.
+        command.stdin(memory_file("stdin", b"").context(WHAT)?);
+        command.stdout(Stdio::from(their_output.try_clone().context(WHAT)?)).stderr(their_output);
+        let real = executable.canonicalize().blame(executable.display())?;
+        toolcell_keeper::confine_template(&mut command, policy.tier, real, policy.allow_list(), theirs.as_raw_fd());
+        let mut child =
+            tokio::process::Command::from(command).kill_on_drop(true).spawn().map_err(|error| match policy.tier {
+                Tier::None => Error::internal(format_args!("could not start {}: {error}", executable.display())),
+                _ => Error::unavailable(format_args!("could not confine {}: {error}", executable.display())),
+            })?;
+        drop(theirs);
+
+        let socket = pollable(socket).context(WHAT)?;
+        let ready =
+            socket.async_io(Interest::READABLE, || Ok(rustix::net::recv(&socket, &mut [0; 8], RecvFlags::empty())?.0));
+        let is_ready = async {
+            tokio::time::timeout(PRELOAD_PATIENCE, ready).await.is_ok_and(|read| read.is_ok_and(|bytes| bytes > 0))
+        };
+        last_words(&mut output, is_ready).await?;
+        tokio::spawn(async move { child.wait().await });
+        Ok(Template { socket, tier: policy.tier, compiled_stubs: Mutex::default() })
+    }
+
+    pub async fn fork(&self, fds: CellFds) -> Result<()> {
+        self.socket
+            .async_io(Interest::WRITABLE, || wire::send(&self.socket, &self.tier, &fds.borrowed()))
+            .await
+            .context("reach the template")
+    }
+
+    pub fn is_dead(&self) -> bool {
+        // It sends nothing once it is ready, so anything but waiting means that it has closed.
+        rustix::net::recv(&self.socket, &mut [0; 1], RecvFlags::DONTWAIT).err() != Some(rustix::io::Errno::AGAIN)
+    }
+
+    pub fn compiled(&self, stub: &Arc<Stub>) -> Option<Bytes> {
+        self.compiled_stubs
+            .lock()
+            .iter()
+            .find(|(known, _)| known.as_ptr() == Arc::as_ptr(stub))
+            .map(|(_, code)| code.clone())
+    }
+
+    pub fn remember(&self, stub: &Arc<Stub>, code: Bytes) {
+        let mut compiled = self.compiled_stubs.lock();
+        compiled.retain(|(known, _)| known.strong_count() > 0);
+        compiled.push((Arc::downgrade(stub), code));
+    }
+}

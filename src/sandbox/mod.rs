@@ -1,0 +1,15 @@
+//! From a profile to kernel policy. It decides; the `toolcell-keeper` crate applies.
+
+mod cgroups;
+mod git;
+mod paths;
+mod policy;
+mod profile;
+mod seccomp;
+mod view;
+
+pub use cgroups::Cgroups;
+pub use policy::{Machine, Mechanism, Policy};
+pub use profile::{Enforcement, Limits, Profile, WorkspaceAccess};
+pub use toolcell_keeper::Tier;
+pub use view::{InterpreterFolders, Snapshot};

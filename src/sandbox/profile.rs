@@ -1,0 +1,259 @@
+//! A profile: the ceiling on a run's tools, files and resources.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use globset::{Glob, GlobSet, GlobSetBuilder};
+use serde::Deserialize;
+
+use super::paths;
+use crate::error::Context;
+use crate::{Error, Result};
+
+const STRICT: &str = include_str!("../../sandbox-profiles/strict.toml");
+const MAX_PROFILE_BYTES: usize = 1 << 20;
+const MAX_TIMEOUT_SECONDS: f64 = 365.0 * 24.0 * 3600.0;
+
+/// `sandbox-profiles/default.toml` documents each key.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Profile {
+    pub tools: Tools,
+    pub files: Files,
+    pub process: Process,
+    pub limits: Limits,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Tools {
+    pub allow: Vec<String>,
+}
+
+impl Default for Tools {
+    fn default() -> Self {
+        Tools { allow: vec!["*".into()] }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Files {
+    pub workspace: WorkspaceAccess,
+    pub read: Vec<PathBuf>,
+    pub write: Vec<PathBuf>,
+    pub hide: Vec<PathBuf>,
+    pub protect: Vec<PathBuf>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum WorkspaceAccess {
+    #[default]
+    ReadWrite,
+    ReadOnly,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Process {
+    pub programs: bool,
+    pub env: Vec<String>,
+}
+
+impl Default for Process {
+    fn default() -> Self {
+        Process { programs: true, env: Vec::new() }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    pub enforcement: Enforcement,
+    pub timeout_seconds: f64,
+    pub memory_mb: u64,
+    pub processes: u64,
+    pub open_files: u64,
+    pub file_mb: u64,
+    pub scratch_mb: u64,
+    pub output_kb: u64,
+    pub artifacts_mb: u64,
+    pub tool_calls: u64,
+    pub max_concurrency: u64,
+    pub message_mb: u64,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Limits {
+            enforcement: Enforcement::Any,
+            timeout_seconds: 300.0,
+            memory_mb: 2048,
+            processes: 256,
+            open_files: 4096,
+            file_mb: 4096,
+            scratch_mb: 1024,
+            output_kb: 1024,
+            artifacts_mb: 32,
+            tool_calls: 10_000,
+            max_concurrency: 64,
+            message_mb: 64,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Enforcement {
+    Any,
+    Kernel,
+}
+
+impl Limits {
+    pub fn message_bytes(&self) -> usize {
+        (self.message_mb << 20) as usize
+    }
+
+    pub fn timeout(seconds: f64) -> Result<Duration> {
+        match seconds > 0.0 && seconds <= MAX_TIMEOUT_SECONDS {
+            true => Ok(Duration::from_secs_f64(seconds)),
+            false => Err(Error::invalid(format_args!(
+                "the timeout must be above 0 seconds and at most a year, not {seconds}"
+            ))),
+        }
+    }
+
+    fn check(&self) -> Result<()> {
+        Limits::timeout(self.timeout_seconds)?;
+        let ranges = [
+            ("memory_mb", self.memory_mb, 16..=1 << 30),
+            ("processes", self.processes, 1..=1 << 22),
+            ("open_files", self.open_files, 64..=1 << 20),
+            ("file_mb", self.file_mb, 1..=1 << 30),
+            ("scratch_mb", self.scratch_mb, 1..=1 << 30),
+            ("output_kb", self.output_kb, 1..=1 << 20),
+            ("artifacts_mb", self.artifacts_mb, 0..=1 << 10),
+            ("max_concurrency", self.max_concurrency, 1..=4096),
+            ("message_mb", self.message_mb, 1..=1000),
+        ];
+        match ranges.into_iter().find(|(_, value, range)| !range.contains(value)) {
+            Some((key, value, range)) => Err(Error::invalid(format_args!(
+                "{key} must be from {} to {}, not {value}",
+                range.start(),
+                range.end()
+            ))),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Profile {
+    /// A shipped profile by its name, or else the file at that path.
+    pub fn load(name: &Path) -> Result<Profile> {
+        match name.to_str() {
+            Some("default") => return Ok(Profile::default()),
+            Some("strict") => return Profile::parse(STRICT, Path::new("/")),
+            _ => {}
+        }
+        let subject = format!("profile {}", name.display());
+        let file = std::fs::File::open(name)
+            .blame(format_args!("{subject} is neither `default`, `strict` nor a readable file"))?;
+        let text = std::io::read_to_string(std::io::Read::take(file, MAX_PROFILE_BYTES as u64 + 1)).blame(&subject)?;
+        let path = std::path::absolute(name).blame(&subject)?;
+        let mut profile = Profile::parse(&text, path.parent().unwrap_or(&path)).blame(&subject)?;
+        // Or a script could widen its next run.
+        profile.files.protect.push(path);
+        Ok(profile)
+    }
+
+    /// Reads a profile whose relative paths start at `folder`.
+    pub fn parse(text: &str, folder: &Path) -> Result<Profile> {
+        if text.len() > MAX_PROFILE_BYTES {
+            return Err(Error::invalid("it is larger than 1 MiB"));
+        }
+        let mut profile: Profile =
+            toml::from_str(text).map_err(|error| Error::invalid(error.to_string().trim_end()))?;
+        let Files { read, write, hide, protect, .. } = &mut profile.files;
+        for path in [read, write, hide, protect].into_iter().flatten() {
+            let expanded = paths::expand(path).filter(|path| !path.as_os_str().is_empty());
+            *path = folder.join(expanded.ok_or_else(|| {
+                Error::invalid(format_args!("the path {path:?} is empty, or starts with a variable that is not set"))
+            })?);
+        }
+        profile.check()?;
+        Ok(profile)
+    }
+
+    pub fn check(&self) -> Result<()> {
+        self.tool_patterns()?;
+        if let Some(entry) =
+            self.process.env.iter().find(|entry| entry.is_empty() || entry.starts_with('=') || entry.contains('\0'))
+        {
+            return Err(Error::invalid(format_args!("the variable {entry:?} is neither NAME nor NAME=value")));
+        }
+        self.limits.check()
+    }
+
+    /// The tool names that the profile admits. `None` admits all.
+    pub fn tool_patterns(&self) -> Result<Option<GlobSet>> {
+        if self.tools.allow == ["*"] {
+            return Ok(None);
+        }
+        let mut patterns = GlobSetBuilder::new();
+        for pattern in &self.tools.allow {
+            patterns.add(Glob::new(pattern).blame("tools.allow")?);
+        }
+        patterns.build().map(Some).blame("tools.allow")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(text: &str) -> Result<Profile> {
+        Profile::parse(text, Path::new("/profiles"))
+    }
+
+    #[test]
+    fn the_shipped_default_states_every_default() {
+        let text = include_str!("../../sandbox-profiles/default.toml");
+        assert_eq!(parse(text).unwrap(), Profile::default());
+        let stated: toml::Table = toml::from_str(text).unwrap();
+        let key_count: usize = stated.values().map(|section| section.as_table().unwrap().len()).sum();
+        assert_eq!(
+            key_count,
+            format!("{:#?}", Profile::default())
+                .lines()
+                .filter(|line| line.starts_with("        ") && line.contains(": "))
+                .count()
+        );
+    }
+
+    #[test]
+    fn a_file_saved_on_windows_reads_the_same() {
+        let text = "[files]\nread = [\"données\"]\n\n[limits]\nmemory_mb = 64\n";
+        let clean = parse(text).unwrap();
+        assert_eq!(clean.files.read, [Path::new("/profiles/données")]);
+        assert_eq!(parse(&format!("\u{feff}{}", text.replace('\n', "\r\n"))).unwrap(), clean);
+    }
+
+    #[test]
+    fn a_mistake_is_named() {
+        for (text, named) in [
+            ("[limits]\n\nmemory = 1", "line 3"),
+            ("[limits]\nmemory = 1", "memory_mb"),
+            ("[limits]\nmemory_mb = 0", "memory_mb must be from 16"),
+            ("[limits]\ntimeout_seconds = nan", "timeout"),
+            ("[files]\nworkspace = \"ro\"", "read-only"),
+            ("[files]\nwrite = [\"$TOOLCELL_UNSET/x\"]", "not set"),
+            ("[files]\nwrite = [\"\"]", "empty"),
+            ("[tools]\nallow = [\"[\"]", "tools.allow"),
+            ("[process]\nenv = [\"=1\"]", "NAME=value"),
+        ] {
+            let message = parse(text).unwrap_err().message;
+            assert!(message.contains(named), "{text}: {message}");
+        }
+    }
+}
