@@ -1,0 +1,258 @@
+"""JSON-RPC with one server, for many threads at once.
+
+Handing a message from one thread to another costs as much as a whole run, so there is no fixed
+reader. A thread that waits for a reply reads for itself if nobody else is reading. Tool calls go to
+workers, and a worker that takes up a task first makes sure that another is awake for what is left:
+so slow tools overlap, while one worker runs a whole burst of quick ones.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import os
+import select
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from toolcell._errors import ConnectionLostError, RefusedError, ToolcellError
+from toolcell._server import Server
+
+_CHUNK_BYTES = 1 << 16
+_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
+_decode = json.JSONDecoder().decode
+
+
+def encode(value: object) -> bytes:
+    # A lone surrogate can only be inside a string, where this writes its JSON escape.
+    return _encode(value).encode("utf-8", "backslashreplace")
+
+
+class Request:
+    """A request that awaits its reply."""
+
+    __slots__ = ("done", "error", "id", "on_call", "on_done", "result")
+
+    def __init__(self, on_call: Callable[[dict[str, Any]], None] | None = None) -> None:
+        self.id = 0
+        #: Called on a worker with each `tool.call` that the request causes.
+        self.on_call = on_call
+        #: Called on any thread, once it has a result or an error.
+        self.on_done: Callable[[], object] | None = None
+        self.result: Any = None
+        self.error: ToolcellError | None = None
+        self.done = threading.Lock()
+        self.done.acquire()
+
+    def outcome(self) -> Any:
+        if self.error:
+            raise self.error
+        return self.result
+
+
+class Connection:
+    def __init__(self, server: Server) -> None:
+        self.server = server
+        self._input, self._output = server.input.fileno(), server.output.fileno()
+        self._ids = itertools.count(1)
+        self._write_lock = threading.Lock()
+        # Only the reader uses these two.
+        self._chunks: list[bytes] = []
+        self._has_answered = False
+        # The lock guards all that follows.
+        self._lock = threading.Lock()
+        self._pending: dict[int, Request] = {}
+        self._calls: deque[dict[str, Any]] = deque()
+        self._outbox: list[bytes] = []
+        self._parked: list[threading.Lock] = []
+        self._reader: object = None
+        self._is_flushing = self._is_waking = False
+        self._lost: ToolcellError | None = None
+
+    def is_open(self) -> bool:
+        return self._lost is None
+
+    def call(self, method: bytes, params: bytes, request: Request) -> Any:
+        """Sends a request and waits for its result. An exception such as Ctrl-C's cancels it."""
+        try:
+            self._send(method, params, request, will_read=True)
+            while self._reader is request and request.id in self._pending and not self._calls:
+                self._read()
+            self._stop_reading(request)
+            request.done.acquire()
+        except BaseException:
+            self._stop_reading(request)
+            self.cancel(request)
+            raise
+        return request.outcome()
+
+    def start(self, method: bytes, params: bytes, request: Request) -> None:
+        """Sends a request without waiting for anything."""
+        self._send(method, params, request, will_read=False)
+
+    def cancel(self, request: Request) -> None:
+        request.on_call = None
+        if request.id in self._pending:
+            self.post(b'{"jsonrpc":"2.0","method":"cancel","params":{"request":%d}}\n' % request.id)
+
+    def post(self, line: bytes, *, from_worker: bool = False) -> None:
+        """Queues a line. A worker will come to it by itself, so it wakes no other."""
+        with self._lock:
+            self._outbox.append(line)
+            if not from_worker:
+                self._wake_if_needed()
+
+    def close(self) -> None:
+        self.server.stop()
+        # Someone has to read the last replies and the end, even if no request is waiting.
+        with contextlib.suppress(ToolcellError):
+            self.call(b"describe", b"{}", Request())
+
+    def _send(self, method: bytes, params: bytes, request: Request, *, will_read: bool) -> None:
+        request.id = next(self._ids)
+        line = b'{"jsonrpc":"2.0","id":%d,"method":"%b","params":%b}\n' % (request.id, method, params)
+        with self._lock:
+            if self._lost:
+                raise RefusedError(str(self._lost))
+            self._pending[request.id] = request
+            if will_read and self._reader is None:
+                self._reader = request
+            # A short line is written whole or not at all, so Ctrl-C cannot leave half of one.
+            writes_itself = will_read and len(line) <= select.PIPE_BUF
+            if not writes_itself:
+                self._outbox.append(line)
+            self._wake_if_needed()
+        if writes_itself:
+            self._write(line)
+
+    def _write(self, data: bytes) -> None:
+        with self._write_lock:
+            try:
+                written = 0 if self._lost else os.write(self._input, data)
+                while 0 < written < len(data):
+                    written += os.write(self._input, memoryview(data)[written:])
+            except BrokenPipeError:
+                pass  # The reader finds the end too, and says why.
+
+    def _stop_reading(self, reader: object) -> None:
+        with self._lock:
+            if self._reader is reader:
+                self._reader = None
+                self._wake_if_needed()
+
+    def _read(self) -> None:
+        """Reads once, and hands on each message that is then complete."""
+        chunks = self._chunks
+        if not chunks or (chunks[-1] and b"\n" not in chunks[-1]):
+            # In one step, so that Ctrl-C cannot come between reading the bytes and keeping them.
+            chunks.extend(map(os.read, (self._output,), (_CHUNK_BYTES,)))
+        if not chunks[-1]:
+            self._end()
+        elif b"\n" in chunks[-1]:
+            lines, _, rest = b"".join(chunks).rpartition(b"\n")
+            messages = _parse(lines.decode())
+            with self._lock:
+                self._calls.extend([message for message in messages if "method" in message])
+                chunks[:] = [rest] if rest else []
+            for message in messages:
+                if "method" not in message:
+                    self._resolve(message)
+
+    def _resolve(self, reply: dict[str, Any]) -> None:
+        self._has_answered = True
+        request = self._pending.pop(reply["id"], None)
+        if request:
+            request.result = reply.get("result")
+            _finish(request, RefusedError(reply["error"]["message"]) if "error" in reply else None)
+
+    def _end(self) -> None:
+        self.server.stop()
+        lost = (ConnectionLostError if self._has_answered else RefusedError)(self.server.last_words())
+        with self._lock:
+            self._lost, pending, self._pending = lost, self._pending, {}
+            self._calls.clear()
+            while self._parked:
+                self._parked.pop().release()
+        with self._write_lock:
+            self.server.input.close()
+        self.server.output.close()
+        for request in pending.values():
+            _finish(request, type(lost)(str(lost)))
+
+    def _wake_if_needed(self) -> None:
+        has_work = self._calls or (self._outbox and not self._is_flushing) or (self._pending and self._reader is None)
+        if has_work and not self._is_waking and not self._lost:
+            if self._parked:
+                self._parked.pop().release()
+            else:
+                threading.Thread(target=self._work, name="toolcell", daemon=True).start()
+            self._is_waking = True
+
+    def _work(self) -> None:
+        alarm = threading.Lock()
+        alarm.acquire()
+        was_woken = True
+        while True:
+            call, outgoing = None, None
+            with self._lock:
+                if self._lost:
+                    return
+                if was_woken:
+                    self._is_waking = was_woken = False
+                if self._reader is alarm:
+                    self._reader = None
+                if self._calls:
+                    call = self._calls.popleft()
+                elif self._outbox and not self._is_flushing:
+                    outgoing, self._outbox, self._is_flushing = self._outbox, [], True
+                elif self._pending and self._reader is None:
+                    self._reader = alarm
+                else:
+                    self._parked.append(alarm)
+                    was_woken = True
+                self._wake_if_needed()
+            if call:
+                self._serve(call)
+            elif outgoing:
+                self._write(b"".join(outgoing))
+                self._is_flushing = False
+            elif was_woken:
+                alarm.acquire()
+            else:
+                self._read()
+
+    def _serve(self, call: dict[str, Any]) -> None:
+        request = self._pending.get(call["params"]["request"])
+        # Otherwise its run is over, and the server has forgotten the call.
+        if request and (on_call := request.on_call):
+            on_call(call)
+
+
+def _finish(request: Request, error: ToolcellError | None) -> None:
+    request.error = error
+    request.done.release()
+    if request.on_done:
+        request.on_done()
+
+
+def _parse(lines: str) -> list[dict[str, Any]]:
+    text = "[" + lines.replace("\n", ",") + "]"
+    messages: list[dict[str, Any]]
+    try:
+        messages = _decode(text)
+    except ValueError:
+        # Python refuses to read an integer of several thousand digits at once.
+        messages = json.loads(text, parse_int=_long_integer)
+    return messages
+
+
+def _long_integer(digits: str) -> int:
+    if len(digits) < 600:
+        return int(digits)
+    if digits.startswith("-"):
+        return -_long_integer(digits[1:])
+    half = len(digits) // 2
+    return _long_integer(digits[:-half]) * int(10**half) + _long_integer(digits[-half:])

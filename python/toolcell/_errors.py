@@ -1,0 +1,13 @@
+"""Why toolcell could not run a script. A script that fails is a `Result`, and raises nothing."""
+
+
+class ToolcellError(Exception):
+    """toolcell could not run the script."""
+
+
+class RefusedError(ToolcellError):
+    """The script did not start, so it is safe to try again once the cause is mended."""
+
+
+class ConnectionLostError(ToolcellError):
+    """The server went away. The script may have run, and may have called tools."""

@@ -1,0 +1,76 @@
+"""Starts the bundled binary as a server."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sysconfig
+import tempfile
+from collections.abc import Sequence
+
+from toolcell._errors import RefusedError
+
+_STOP_PATIENCE_SECONDS = 15
+
+
+class Server:
+    """A `toolcell serve --stdio` process. It exits by itself when this one does."""
+
+    def __init__(self, options: Sequence[str]) -> None:
+        # A file, since nobody reads it until the server has failed.
+        self._errors = None if "TOOLCELL_LOG" in os.environ else tempfile.TemporaryFile()  # noqa: SIM115
+        command = [_find_binary(), "serve", "--stdio", *options]
+        try:
+            # In its own session, so that Ctrl-C cancels a run and leaves the sandbox usable.
+            self._process = subprocess.Popen(
+                command,
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._errors,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise RefusedError(f"could not start {command[0]}: {error}") from error
+        assert self._process.stdin and self._process.stdout
+        self.input, self.output, self.pid = self._process.stdin, self._process.stdout, self._process.pid
+
+    def is_running(self) -> bool:
+        return self._process.poll() is None
+
+    def stop(self) -> None:
+        """Cancels its runs, and waits until it and its cells are gone."""
+        self._process.terminate()
+        try:
+            self._process.wait(_STOP_PATIENCE_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+
+    def last_words(self) -> str:
+        """Why it ended. This closes the file that it wrote them to."""
+        said = ""
+        if self._errors:
+            with self._errors as errors:
+                errors.seek(0)
+                said = errors.read(1 << 16).decode(errors="replace").strip().removeprefix("toolcell: ")
+        return said or f"the toolcell server exited with code {self._process.returncode}"
+
+
+def _find_binary() -> str:
+    if named := os.environ.get("TOOLCELL_BIN"):
+        return named
+    scripts = sysconfig.get_path("scripts")
+    if os.path.dirname(os.path.dirname(__file__)) == sysconfig.get_path("platlib") and os.path.exists(
+        f"{scripts}/toolcell"
+    ):
+        return f"{scripts}/toolcell"
+    # Installed with --user or --target. Never from PATH, which could be another version.
+    import importlib.metadata
+
+    beside = os.path.join(os.path.dirname(os.path.dirname(__file__)), "bin", "toolcell")
+    installed = [file for found in importlib.metadata.distributions(name="toolcell") for file in found.files or ()]
+    for path in [*(str(file.locate()) for file in installed if file.name == "toolcell"), beside]:
+        if os.path.isfile(path):
+            return path
+    raise RefusedError("the toolcell binary is not installed with this package; reinstall it, or set TOOLCELL_BIN")
