@@ -44,6 +44,9 @@ class Channel:
     def close(self) -> None:
         pass
 
+    def abandon(self) -> None:
+        pass
+
     def wait(self) -> None:
         if self.fd is None:
             time.sleep(self.pause())
@@ -70,6 +73,8 @@ class _SocketChannel(Channel):
         self._outgoing = bytearray()
         self._incoming = bytearray()
         self.fd = self._socket.fileno()
+        self._reply = select.poll()
+        self._reply.register(self.fd, select.POLLIN)
 
     def queue(self, lines: list[bytes]) -> None:
         self._outgoing += b"".join(lines)
@@ -98,6 +103,8 @@ class _SocketChannel(Channel):
 
     def exchange(self, line: bytes) -> Any:
         self._socket.sendall(line)
+        # A thread that waits in `recv` is also woken, for nothing, when its request is read.
+        self._reply.poll()
         chunks = [self._receive(0)]
         while not chunks[-1].endswith(b"\n"):
             chunks.append(self._receive(0))
@@ -108,6 +115,9 @@ class _SocketChannel(Channel):
         if not chunk:
             raise ConnectionError("toolcell closed the channel for tool calls")
         return chunk
+
+    def abandon(self) -> None:
+        self._socket.detach()
 
     def close(self) -> None:
         try:  # noqa: SIM105
@@ -154,12 +164,10 @@ class _FileChannel(Channel):
 decode = json.JSONDecoder().decode
 
 
-def adopt_environment(connect: bool = False) -> None:
+def adopt_environment() -> None:
     """Notes the cell's address, so that a script is free to change its environment."""
     global _address, _token
     _address, _token = os.environ.get("TOOLCELL_RPC", ""), os.environ.get("TOOLCELL_RPC_TOKEN", "")
-    if connect:
-        give_back(take())
 
 
 def take() -> Channel:
@@ -186,6 +194,12 @@ def take() -> Channel:
 def give_back(channel: Channel) -> None:
     """Returns a channel on which no reply is outstanding."""
     _idle.append(channel)
+
+
+def abandon_idle() -> None:
+    """Leaves no socket object to finalise at a run's end, and wakes no server by closing one."""
+    while _idle:
+        _idle.pop().abandon()
 
 
 def close_idle() -> None:

@@ -1,6 +1,7 @@
 """Runs one script in a confined interpreter, as `python script.py` would.
 
 A cold start pays for every import here, so all but the built-in modules are imported on demand.
+A warm one pays for every object that is touched between the order and the report.
 """
 
 import _signal
@@ -15,7 +16,7 @@ import sys
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from types import CodeType, FrameType, ModuleType
+    from types import CodeType, FrameType
     from typing import Any, NoReturn
 
 CONTROL = 63
@@ -24,9 +25,11 @@ _TOP_LEVEL_AWAIT = 0x2000
 _COROUTINE = 0x80
 _LAST_VALUE = "<last value>"
 _Module = type(sys)
+_modules = sys.modules
 
 _REHEARSAL = b"""\
-import json, os
+import collections, json, os, re
+from math import floor
 def row(number, label="x"):
     return {"number": number, "label": f"{label}{number}"}
 rows = [row(number) for number in range(2) if number >= 0]
@@ -34,27 +37,160 @@ for item in json.loads(json.dumps(rows)):
     print(item["label"], 1)
 print(1)
 """
+_SAMPLE_STUB = """\
+from __future__ import annotations
+import _toolcell_tools as _tools
+from _toolcell_tools import ToolError, call
+__getattr__ = _tools.explain_missing(("sample",))
+@_tools.tool("sample", {}, ("limit",))
+def sample(name: str, limit: int = ...):
+    return {"name": name, "limit": limit}
+"""
 
 
 class _OutOfTime(KeyboardInterrupt):
     """Unwinds the script, past its `except Exception` clauses."""
 
 
-class _Ending:
-    """How a script ended, for the server."""
+class Shortcut:
+    """What a forked cell needs to end a run without the interpreter's slow shutdown."""
 
-    exit_code = 0
-    cause = "none"
-    error = b""
-    value = b""
-    value_is_json = False
+    def __init__(self, flush_c_streams: "Callable[[], object]", has_preloads: bool) -> None:
+        import logging
+        import resource
+        import types
+
+        self.sample_stub = marshal.dumps(compile(_SAMPLE_STUB, "hermes_tools.py", "exec"))
+        self._flush_c_streams = flush_c_streams
+        self._usage = resource.getrusage
+        self._has_preloads = has_preloads
+        self._module_count = len(_modules)
+        # Called by hand instead, and only if a script has added a handler.
+        atexit.unregister(logging.shutdown)
+        self._handlers = vars(logging)["_handlerList"]
+        self._handler_count = len(self._handlers)
+        loader = _modules["_frozen_importlib_external"].SourceFileLoader
+        self._function = types.FunctionType
+        self._inert = {dict, list, tuple, set, types.FunctionType, types.BuiltinFunctionType, _Module, _Run, loader}
+        self._resumable = {types.GeneratorType, types.CoroutineType, types.AsyncGeneratorType}
+
+    def finish(self, run: "_Run") -> bool:
+        """Does the part of a shutdown that a script can notice. False if a full one is needed."""
+        if _thread._count():
+            _modules["threading"]._shutdown()
+        if not run.is_rehearsal:
+            atexit._run_exitfuncs()
+        if len(self._handlers) != self._handler_count:
+            _modules["logging"].shutdown()
+        # A daemon thread may still be using the script's globals.
+        is_finished = not _thread._count() and self._release(run) and _flush()
+        # Only a module that is not the template's own can have written through C's streams.
+        if self._has_preloads or len(_modules) > self._module_count + run.has_stub:
+            self._flush_c_streams()
+        return is_finished
+
+    def _release(self, run: "_Run") -> bool:
+        """Finalises the script's objects, such as unclosed files. False if one that needs it is left."""
+        scope = run.leave_main()
+        # Everything older than the script is frozen, and so is not listed.
+        kinds = set(map(type, gc.get_objects())) - self._inert
+        # Clearing closes a file before the one that it wraps, but a script's finalisers need its globals.
+        if not any(kind in self._resumable or type(getattr(kind, "__del__", None)) is self._function for kind in kinds):
+            scope.clear()
+        if not kinds:
+            return True
+        del scope
+        _modules["_toolcell_channel"].abandon_idle()
+        gc.collect()
+        return not any(hasattr(kind, "__del__") for kind in set(map(type, gc.get_objects())))
+
+    def usage(self) -> bytes:
+        """CPU seconds and peak KiB as JSON. Null if the script had children, which the keeper must end."""
+        try:
+            os.waitpid(-1, os.WNOHANG)
+        except ChildProcessError:
+            if not self._usage(-1)[2]:
+                usage = self._usage(0)
+                return b"[%de-6,%d]" % ((usage[0] + usage[1]) * 1e6, usage[2])
+        return b"null"
+
+
+class _Run:
+    """A script's `__main__`, and then how it ended."""
+
+    def __init__(self, path: str, is_rehearsal: bool = False) -> None:
+        self.path, self.is_rehearsal, self.has_stub = path, is_rehearsal, False
+        self.exit_code, self.cause, self.error, self.value, self.value_is_json = 0, b"none", b"", b"", b"false"
+        main = _modules["__main__"] = _Module("__main__")
+        if "__mp_main__" in _modules:
+            _modules["__mp_main__"] = main
+        self._scope: Any = vars(main)
+        loader = _modules["_frozen_importlib_external"].SourceFileLoader("__main__", path)
+        self._scope.update(__file__=path, __cached__=None, __builtins__=builtins, __loader__=loader)
+        if sys.version_info < (3, 14):
+            main.__annotations__ = {}
+
+    def execute(self, source: bytes, wants_value: bool) -> None:
+        try:
+            try:
+                code = (
+                    _compile_for_value(source, self.path)
+                    if wants_value
+                    else compile(source, self.path, "exec", _TOP_LEVEL_AWAIT, True)
+                )
+            finally:
+                # Meanwhile the server has written the script's files.
+                if not self.is_rehearsal:
+                    os.read(CONTROL, 1)
+            if code.co_flags & _COROUTINE:
+                import asyncio
+
+                asyncio.run(eval(code, self._scope))
+            else:
+                exec(code, self._scope)
+            if wants_value and (value := self._scope.pop(_LAST_VALUE, None)) is not None:
+                import _toolcell_outcome
+
+                self.value, is_json = _toolcell_outcome.encode_value(value)
+                self.value_is_json = b"true" if is_json else b"false"
+        except SystemExit as request:
+            if isinstance(request.code, int):
+                self.exit_code = request.code & 0xFF
+            elif request.code is not None:
+                self.exit_code, self.error = 1, _encode(str(request.code))
+                print(request.code, file=sys.stderr)
+        except BaseException as error:
+            import _toolcell_outcome
+
+            self.exit_code = 130 if isinstance(error, KeyboardInterrupt) else 1
+            if isinstance(error, _OutOfTime):
+                self.error = _encode(_toolcell_outcome.where(error, self.path))
+            else:
+                self.cause = _toolcell_outcome.cause_of(error).encode()
+                self.error = _encode(_toolcell_outcome.print_traceback(error, self.path))
+
+    def leave_main(self) -> "dict[str, object]":
+        """Hands over the last reference of ours to the script's globals."""
+        _modules["__main__"] = _no_main
+        if "__mp_main__" in _modules:
+            _modules["__mp_main__"] = _no_main
+        scope: dict[str, object] = self._scope
+        self._scope = None
+        return scope
+
+    def report(self, usage: bytes) -> bytes:
+        """A line of JSON, then the error and the value. With a `usage`, it says that the run is over."""
+        fields = (self.cause, len(self.error), len(self.value), self.value_is_json, usage, self.error, self.value)
+        return b'["%b",%d,%d,%b,%b]\n%b%b' % fields
+
+
+_no_main = _Module("__main__")
 
 
 def main() -> None:
     """The entry of an interpreter that was started for one run."""
-    names = sys.argv[3:]
     prepare()
-    serve(None, names)
+    serve(None, sys.argv[3:])
 
 
 def preload(names: "list[str]", skip: "type[Exception] | tuple[()]" = ()) -> None:
@@ -77,31 +213,26 @@ def _interrupt(number: int, frame: "FrameType | None") -> None:
     raise _OutOfTime
 
 
-def serve(flush_c_streams: "Callable[[], object] | None", names: "list[str]") -> "NoReturn":
-    """Runs one script. With `flush_c_streams`, the interpreter's slow shutdown can be skipped."""
-    private, import_path, environment, will_wait = _receive()
+def serve(shortcut: "Shortcut | None", names: "list[str]") -> "NoReturn":
+    private, import_path, environment, will_wait, expects_calls = _receive()
     os.set_inheritable(CONTROL, False)
-    os.environb.update(environment)
+    for name, value in environment:
+        os.environb[name] = value
     private = os.fsdecode(private)
     # The workspace follows the standard library, so that no file there can stand in for a part of it.
     after_standard_library = 1 + max(index for index, path in enumerate(sys.path) if path.endswith("lib-dynload"))
     sys.path[after_standard_library:after_standard_library] = map(os.fsdecode, import_path)
     sys.path.insert(0, private)
     preload(names)
-    script_file, stub_file = (
-        os.open(f"{private}/{name}.py", os.O_WRONLY | os.O_CREAT, 0o600) for name in ("script", "hermes_tools")
-    )
-    control = os.fstat(CONTROL).st_ino
-    process = os.getpid()
-    if "_toolcell_channel" in sys.modules:
-        sys.modules["_toolcell_channel"].adopt_environment(connect=will_wait)
-    if will_wait:
-        rehearse()
-        _usage()
-    if flush_c_streams:
-        flush_c_streams()
+    sys.argv = [f"{private}/script.py"]
+    control, process = os.fstat(CONTROL)[1], os.getpid()
+    if shortcut:
+        _modules["_toolcell_channel"].adopt_environment()
+        if will_wait:
+            rehearse(shortcut, with_call=expects_calls)
         gc.freeze()
-    _write(CONTROL, b"ready\n")
+    run = _Run(sys.argv[0])
+    os.write(CONTROL, b"ready\n")
 
     order = _receive()
     if len(order) == 1:
@@ -109,61 +240,71 @@ def serve(flush_c_streams: "Callable[[], object] | None", names: "list[str]") ->
         compiled = marshal.dumps(compile(order[0], "hermes_tools.py", "exec", dont_inherit=True))
         _write(CONTROL, b"%d\n%b" % (len(compiled), compiled))
         order = _receive()
-    source, path, arguments, wants_value, stub, compiled_stub = order
-    for file, content in ((script_file, source), (stub_file, stub)):
-        _write(file, content)
-        os.close(file)
+    source, path, arguments, wants_value, wants_figures, compiled_stub = order
+    if path:
+        run = _Run(os.fsdecode(path))
+        sys.argv[0] = run.path
+        sys.path.insert(after_standard_library + 1, os.path.dirname(run.path))
+    if arguments:
+        sys.argv += map(os.fsdecode, arguments)
     if compiled_stub:
-        tools = sys.modules["hermes_tools"] = _Module("hermes_tools")
-        tools.__file__ = f"{private}/hermes_tools.py"
-        exec(marshal.loads(compiled_stub), vars(tools))
-    path = os.fsdecode(path)
-    sys.argv = [path, *map(os.fsdecode, arguments)]
-    if not path.startswith(private):
-        sys.path.insert(after_standard_library + 1, os.path.dirname(path))
+        _load_stub(compiled_stub, private)
+        run.has_stub = True
 
-    ending = _run(source, path, wants_value)
+    run.execute(source, wants_value)
 
     if os.getpid() != process:
-        sys.exit(ending.exit_code)
-    if wants_value and "matplotlib.pyplot" in sys.modules:
+        sys.exit(run.exit_code)
+    if wants_figures and "matplotlib.pyplot" in _modules:
         import _toolcell_outcome
 
         _toolcell_outcome.save_figures(f"{private}/out")
-    is_finished = flush_c_streams is not None and _finish(flush_c_streams)
-    usage = _usage() if is_finished and ending.exit_code == 0 else None
+    is_finished = shortcut is not None and shortcut.finish(run)
+    usage = shortcut.usage() if shortcut and is_finished and run.exit_code == 0 else b"null"
     try:
         # The script may have closed the socket, and opened a file of its own in its place.
-        if os.fstat(CONTROL).st_ino == control:
-            _write(CONTROL, _report(ending, usage))
-            if usage:
-                os.read(CONTROL, 1)
+        if os.fstat(CONTROL)[1] == control:
+            _write(CONTROL, run.report(usage))
+            if usage != b"null":
+                # Exiting would take the processor from the result on its way out.
+                _signal.pause()
     except OSError:
         pass
     if is_finished:
-        os._exit(ending.exit_code)
-    sys.exit(ending.exit_code)
+        os._exit(run.exit_code)
+    exit_code = run.exit_code
+    del run
+    sys.exit(exit_code)
 
 
-def rehearse() -> None:
+def rehearse(shortcut: Shortcut, with_call: bool = False) -> None:
     """Goes through a run's motions, so that a real one finds its memory already mapped."""
     output, null = os.dup(1), os.open(os.devnull, os.O_WRONLY)
     os.dup2(null, 1)
-    ending = _run(_REHEARSAL, "rehearsal.py", wants_value=True)
-    _release_script()
-    _flush()
-    _write(null, _report(ending, (0.0, 0)))
+    gc.freeze()
+    run = _Run("rehearsal.py", is_rehearsal=True)
+    run.execute(_REHEARSAL, wants_value=True)
+    shortcut.finish(run)
+    _write(null, run.report(shortcut.usage()))
     os.dup2(output, 1)
     os.close(output)
     os.close(null)
+    if with_call:
+        # Until its run begins, the server answers any call with null.
+        _load_stub(shortcut.sample_stub, "")
+        _modules.pop("hermes_tools").sample("a")
+
+
+def _load_stub(compiled: bytes, private: str) -> None:
+    tools = _modules["hermes_tools"] = _Module("hermes_tools")
+    tools.__file__ = f"{private}/hermes_tools.py"
+    exec(marshal.loads(compiled), vars(tools))
 
 
 def _receive() -> "Any":
-    data = os.read(CONTROL, 16384)
-    while len(data) < 4:
-        data += os.read(CONTROL, 4) or os._exit(0)
-    missing = int.from_bytes(data[:4], "little") + 4 - len(data)
-    parts = [data[4:]]
+    """One message, and not a byte of the next."""
+    missing = int.from_bytes(os.read(CONTROL, 4) or os._exit(0), "little")
+    parts = []
     while missing:
         parts.append(os.read(CONTROL, min(missing, 1 << 20)) or os._exit(0))
         missing -= len(parts[-1])
@@ -176,64 +317,17 @@ def _write(fd: int, data: bytes) -> None:
         written += os.write(fd, memoryview(data)[written:])
 
 
-def _new_main(path: str) -> "ModuleType":
-    module = sys.modules["__main__"] = _Module("__main__")
-    loader = sys.modules["_frozen_importlib_external"].SourceFileLoader("__main__", path)
-    vars(module).update(__file__=path, __cached__=None, __builtins__=builtins, __loader__=loader)
-    if sys.version_info < (3, 14):
-        module.__annotations__ = {}
-    if "__mp_main__" in sys.modules:
-        sys.modules["__mp_main__"] = module
-    return module
+def _compile_for_value(source: bytes, path: str) -> "CodeType":
+    """Compiles the script so that it stores its last expression's value."""
+    import _ast
 
-
-def _compile(source: bytes, path: str, wants_value: bool) -> "CodeType":
-    tree: Any = source
-    if wants_value:
-        import _ast
-
-        tree = compile(source, path, "exec", _TOP_LEVEL_AWAIT | _ONLY_AST, True)
-        last = tree.body[-1] if tree.body else None
-        if type(last) is _ast.Expr:
-            place = vars(last).copy()
-            expression = place.pop("value")
-            tree.body[-1] = _ast.Assign([_ast.Name(_LAST_VALUE, _ast.Store(), **place)], expression, **place)
+    tree: Any = compile(source, path, "exec", _TOP_LEVEL_AWAIT | _ONLY_AST, True)
+    if tree.body and type(tree.body[-1]) is _ast.Expr:
+        place = vars(tree.body[-1]).copy()
+        expression = place.pop("value")
+        tree.body[-1] = _ast.Assign([_ast.Name(_LAST_VALUE, _ast.Store(), **place)], expression, **place)
     code: CodeType = compile(tree, path, "exec", _TOP_LEVEL_AWAIT, True)
     return code
-
-
-def _run(source: bytes, path: str, wants_value: bool) -> _Ending:
-    ending = _Ending()
-    scope = vars(_new_main(path))
-    try:
-        code = _compile(source, path, wants_value)
-        if code.co_flags & _COROUTINE:
-            import asyncio
-
-            asyncio.run(eval(code, scope))
-        else:
-            exec(code, scope)
-        value = scope.pop(_LAST_VALUE, None)
-        if value is not None:
-            import _toolcell_outcome
-
-            ending.value, ending.value_is_json = _toolcell_outcome.encode_value(value)
-    except SystemExit as request:
-        if isinstance(request.code, int):
-            ending.exit_code = request.code & 0xFF
-        elif request.code is not None:
-            ending.exit_code, ending.error = 1, _encode(str(request.code))
-            print(request.code, file=sys.stderr)
-    except BaseException as error:
-        import _toolcell_outcome
-
-        ending.exit_code = 130 if isinstance(error, KeyboardInterrupt) else 1
-        if isinstance(error, _OutOfTime):
-            ending.error = _encode(_toolcell_outcome.where(error, path))
-        else:
-            ending.cause = _toolcell_outcome.cause_of(error)
-            ending.error = _encode(_toolcell_outcome.print_traceback(error, path))
-    return ending
 
 
 def _encode(text: str) -> bytes:
@@ -244,56 +338,8 @@ def _flush() -> bool:
     flushed = True
     for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
         try:
-            if stream is not None and not getattr(stream, "closed", False):
+            if stream is not None:
                 stream.flush()
         except Exception:
-            flushed = False
+            flushed = flushed and getattr(stream, "closed", False)
     return flushed
-
-
-def _finish(flush_c_streams: "Callable[[], object]") -> bool:
-    """Does the part of a shutdown that a script can notice. False if a full one is needed."""
-    if _thread._count() and "threading" in sys.modules:
-        sys.modules["threading"]._shutdown()
-    atexit._run_exitfuncs()
-    sys.modules["_toolcell_channel"].close_idle()
-    # A daemon thread may still be using the script's globals.
-    is_finished = _flush() and not _thread._count() and _release_script() and _flush()
-    flush_c_streams()
-    return is_finished
-
-
-def _release_script() -> bool:
-    """Finalises the script's objects, such as unclosed files. False if one that needs it is left."""
-    sys.modules["__main__"] = _Module("__main__")
-    if "__mp_main__" in sys.modules:
-        sys.modules["__mp_main__"] = sys.modules["__main__"]
-    gc.collect()
-    # Everything older than the script is frozen, and so is not listed.
-    return not any(hasattr(kind, "__del__") for kind in set(map(type, gc.get_objects())))
-
-
-def _usage() -> "tuple[float, int] | None":
-    """CPU seconds and peak KiB. None if the script had children, which only the keeper can end."""
-    import resource
-
-    try:
-        os.waitpid(-1, os.WNOHANG)
-    except ChildProcessError:
-        if not resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss:
-            usage = resource.getrusage(resource.RUSAGE_SELF)
-            return usage.ru_utime + usage.ru_stime, usage.ru_maxrss
-    return None
-
-
-def _report(ending: _Ending, usage: "tuple[float, int] | None") -> bytes:
-    """A line of JSON, then the error and the value. With `usage`, it says that the run is over."""
-    return b'{"cause":"%b","error_bytes":%d,"value_bytes":%d,"value_is_json":%b,"usage":%b}\n%b%b' % (
-        ending.cause.encode(),
-        len(ending.error),
-        len(ending.value),
-        b"true" if ending.value_is_json else b"false",
-        b"[%f,%d]" % usage if usage else b"null",
-        ending.error,
-        ending.value,
-    )

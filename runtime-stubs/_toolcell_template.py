@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import gc
 import os
 import signal
@@ -16,16 +17,19 @@ import _toolcell_warm as warm
 from _toolcell_site import ForeignModuleError, OwnModulesOnly
 
 # What scripts import most. Each one makes every fork a little slower.
-_COMMON = """asyncio base64 collections concurrent.futures.thread contextlib csv dataclasses datetime decimal
+_COMMON = """__future__ asyncio base64 collections concurrent.futures.thread contextlib csv dataclasses datetime decimal
     functools glob hashlib itertools json math pathlib random re shlex shutil statistics string
     subprocess tempfile textwrap time traceback typing urllib.parse""".split()
-_OURS = ["_toolcell_aio", "_toolcell_outcome", "_toolcell_tools", "resource"]
+_OURS = ["_toolcell_aio", "_toolcell_outcome", "_toolcell_tools"]
 _NO_SITE_FLAG = 6
 _PR_SET_PDEATHSIG = 1
+
+_arena_holders: list[bytes] = []
 
 
 def main() -> None:
     preload = sys.argv[3:]
+    _reserve_arenas(32 if preload else 8)
     user_site = site.getusersitepackages() if "PYTHONUSERBASE" in os.environ else None
     with OwnModulesOnly(user_site):
         # Scripts and their children should see an interpreter that started in the usual way.
@@ -44,22 +48,38 @@ def main() -> None:
 
     python, libc = ctypes.pythonapi, ctypes.PyDLL(None)
     keeper = _load_keeper()
+    # So that a script's own use of it shows, as an import.
+    if not preload:
+        for name in [name for name in sys.modules if name.partition(".")[0] == "ctypes"]:
+            del sys.modules[name]
+    flush_c_streams = functools.partial(libc.fflush, None)
+    shortcut = runner.Shortcut(flush_c_streams, has_preloads=bool(preload))
     runner.prepare()
+    gc.collect()
     for _ in range(8):
-        runner.rehearse()
+        runner.rehearse(shortcut)
     _leave_threads_behind(libc)
     # Nothing that exists now is garbage, and a collection in a cell would copy every page of it.
-    gc.collect()
     gc.freeze()
     os.write(runner.CONTROL, b"ready")
 
-    fork_cells, after_fork, flush_c_streams = keeper.toolcell_fork_cells, python.PyOS_AfterFork_Child, libc.fflush
+    fork_cells, after_fork = keeper.toolcell_fork_cells, python.PyOS_AfterFork_Child
     python.PyOS_BeforeFork()
     fork_cells()
     # Only a confined cell gets here.
     after_fork()
     warm.make_unique(generators)
-    runner.serve(lambda: flush_c_streams(None), [])
+    runner.serve(shortcut, [])
+
+
+def _reserve_arenas(megabytes: int) -> None:
+    """Has the allocator map its arenas side by side now, so that they can become huge pages later.
+
+    Otherwise each library that is loaded would come between two.
+    """
+    blocks = [bytes(460) for _ in range(megabytes << 11)]
+    # An arena that holds anything is not given back.
+    _arena_holders.extend(blocks[::256])
 
 
 def _load_keeper() -> ctypes.PyDLL:

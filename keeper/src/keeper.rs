@@ -139,6 +139,9 @@ impl Keeper {
         if self.plan.tier == Tier::Namespaces && rustix::process::getpid().is_init() {
             // In the cell's own PID namespace this reaches the cell and nothing else, atomically.
             let _ = sys::kill(-1, libc::SIGKILL);
+            if interpreter.is_some() {
+                let _ = wire::send(&self.server, &Report::Stopped, &[]);
+            }
             while let Ok(_) | Err(Errno::INTR) = self.reap(interpreter, WaitOptions::empty()) {}
             return;
         }

@@ -57,6 +57,9 @@ pub unsafe extern "C" fn toolcell_fork_cells() {
     // SAFETY: the caller's promise.
     let server = unsafe { BorrowedFd::borrow_raw(CONTROL_FD) };
     sys::set_disposition(libc::SIGCHLD, libc::SIG_IGN);
+    if std::env::var_os("XT").is_none() {
+        use_huge_pages();
+    }
     while let Ok(Some((tier, fds))) = wire::receive::<Tier>(server) {
         let Some(fds) = CellFds::from_received(fds) else { continue };
         // SAFETY: the caller's promise.
@@ -65,4 +68,21 @@ pub unsafe extern "C" fn toolcell_fork_cells() {
         }
     }
     sys::exit(0)
+}
+
+/// Moves the heap into huge pages where the kernel can (Linux 6.1). A fork then copies, and an exit
+/// frees, a few page table entries and not thousands. A write still copies only one small page.
+fn use_huge_pages() {
+    const HUGE_PAGE: usize = 2 << 20;
+    const MADV_COLLAPSE: libc::c_int = 25;
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
+    for fields in maps.lines().map(|line| line.split_whitespace().collect::<Vec<_>>()) {
+        let ([range, "rw-p", _, _, "0"] | [range, "rw-p", _, _, "0", "[heap]"]) = fields[..] else { continue };
+        let mut bounds = range.split('-').filter_map(|address| usize::from_str_radix(address, 16).ok());
+        let (Some(start), Some(end)) = (bounds.next(), bounds.next()) else { continue };
+        for page in (start.next_multiple_of(HUGE_PAGE)..end - end % HUGE_PAGE).step_by(HUGE_PAGE) {
+            // SAFETY: it changes how the memory is mapped, and not what it holds.
+            unsafe { libc::madvise(page as *mut _, HUGE_PAGE, MADV_COLLAPSE) };
+        }
+    }
 }

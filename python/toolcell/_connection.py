@@ -14,6 +14,7 @@ import json
 import os
 import select
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -22,8 +23,15 @@ from toolcell._errors import ConnectionLostError, RefusedError, ToolcellError
 from toolcell._server import Server
 
 _CHUNK_BYTES = 1 << 16
+# A tool whose last call took less than this is run without waking another worker to read meanwhile.
+_QUICK_SECONDS = 0.0002
+# If it is slow after all, other messages wait this long.
+_STANDBY_SECONDS = 0.002
+# After this many reads a run is making call after call, and workers had better read for themselves.
+_READS_BY_CALLER = 4
+_TYPICAL_REPLY = '{"id":1,"result":{"output":"1\\n","value":null,"duration_seconds":0.1,"artifacts":[]}}'
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
-_decode = json.JSONDecoder().decode
+_decode = json.JSONDecoder().raw_decode
 
 
 def encode(value: object) -> bytes:
@@ -69,7 +77,9 @@ class Connection:
         self._outbox: list[bytes] = []
         self._parked: list[threading.Lock] = []
         self._reader: object = None
-        self._is_flushing = self._is_waking = False
+        self._standby: object = None
+        self._quick_tools: set[str] = set()
+        self._is_flushing = self._is_waking = self._wants_standby = False
         self._lost: ToolcellError | None = None
 
     def is_open(self) -> bool:
@@ -79,7 +89,11 @@ class Connection:
         """Sends a request and waits for its result. An exception such as Ctrl-C's cancels it."""
         try:
             self._send(method, params, request, will_read=True)
-            while self._reader is request and request.id in self._pending and not self._calls:
+            # After a pause the parser has left the processor's caches. This fetches it back while the script runs.
+            _parse(_TYPICAL_REPLY)
+            for _ in range(_READS_BY_CALLER):
+                if self._reader is not request or request.id not in self._pending:
+                    break
                 self._read()
             self._stop_reading(request)
             request.done.acquire()
@@ -157,6 +171,8 @@ class Connection:
             with self._lock:
                 self._calls.extend([message for message in messages if "method" in message])
                 chunks[:] = [rest] if rest else []
+                if self._calls and isinstance(self._reader, Request):
+                    self._wake_if_needed()
             for message in messages:
                 if "method" not in message:
                     self._resolve(message)
@@ -182,8 +198,10 @@ class Connection:
         for request in pending.values():
             _finish(request, type(lost)(str(lost)))
 
-    def _wake_if_needed(self) -> None:
-        has_work = self._calls or (self._outbox and not self._is_flushing) or (self._pending and self._reader is None)
+    def _wake_if_needed(self, *, back_soon: bool = False) -> None:
+        """A worker that will be `back_soon` leaves the reading undone, if one stands by in case it is not."""
+        needs_reader = self._pending and self._reader is None and not (back_soon and self._standby)
+        has_work = self._calls or (self._outbox and not self._is_flushing) or needs_reader
         if has_work and not self._is_waking and not self._lost:
             if self._parked:
                 self._parked.pop().release()
@@ -196,7 +214,7 @@ class Connection:
         alarm.acquire()
         was_woken = True
         while True:
-            call, outgoing = None, None
+            call, outgoing, parks = None, None, False
             with self._lock:
                 if self._lost:
                     return
@@ -204,31 +222,51 @@ class Connection:
                     self._is_waking = was_woken = False
                 if self._reader is alarm:
                     self._reader = None
+                if self._standby is alarm:
+                    self._standby = None
+                back_soon = False
                 if self._calls:
                     call = self._calls.popleft()
+                    back_soon = self._wants_standby = call["params"]["name"] in self._quick_tools
                 elif self._outbox and not self._is_flushing:
-                    outgoing, self._outbox, self._is_flushing = self._outbox, [], True
+                    outgoing, self._outbox, self._is_flushing, back_soon = self._outbox, [], True, True
                 elif self._pending and self._reader is None:
                     self._reader = alarm
                 else:
+                    parks = True
                     self._parked.append(alarm)
-                    was_woken = True
-                self._wake_if_needed()
+                    if self._wants_standby and not self._standby:
+                        self._standby, self._wants_standby = alarm, False
+                self._wake_if_needed(back_soon=back_soon)
             if call:
                 self._serve(call)
             elif outgoing:
                 self._write(b"".join(outgoing))
                 self._is_flushing = False
-            elif was_woken:
-                alarm.acquire()
+            elif parks:
+                was_woken = self._park(alarm)
             else:
                 self._read()
 
+    def _park(self, alarm: threading.Lock) -> bool:
+        """Whether it was woken, as opposed to a standby's time running out."""
+        if alarm.acquire(timeout=_STANDBY_SECONDS if self._standby is alarm else -1):
+            return True
+        with self._lock:
+            if alarm in self._parked:
+                self._parked.remove(alarm)
+                return False
+        return alarm.acquire()
+
     def _serve(self, call: dict[str, Any]) -> None:
-        request = self._pending.get(call["params"]["request"])
+        params = call["params"]
+        request = self._pending.get(params["request"])
         # Otherwise its run is over, and the server has forgotten the call.
         if request and (on_call := request.on_call):
+            started = time.perf_counter()
             on_call(call)
+            is_quick = time.perf_counter() - started < _QUICK_SECONDS
+            (self._quick_tools.add if is_quick else self._quick_tools.discard)(params["name"])
 
 
 def _finish(request: Request, error: ToolcellError | None) -> None:
@@ -242,7 +280,7 @@ def _parse(lines: str) -> list[dict[str, Any]]:
     text = "[" + lines.replace("\n", ",") + "]"
     messages: list[dict[str, Any]]
     try:
-        messages = _decode(text)
+        messages = _decode(text)[0]
     except ValueError:
         # Python refuses to read an integer of several thousand digits at once.
         messages = json.loads(text, parse_int=_long_integer)

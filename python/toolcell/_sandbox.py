@@ -8,6 +8,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
+from json.encoder import encode_basestring
 from typing import Any, Literal, TypeVar, Union
 
 from toolcell._connection import Connection, Request, encode
@@ -162,6 +163,8 @@ def _absolute(path: _Path | None) -> str | None:
 def _execute_params(
     code: str, timeout: float | None, stdin: str, allow: Iterable[str] | None, workspace: _Path | None
 ) -> bytes:
+    if timeout is None and not stdin and allow is None and workspace is None:
+        return b'{"code":%b}' % encode_basestring(code).encode("utf-8", "backslashreplace")
     params: dict[str, object] = {"code": code}
     if timeout is not None:
         params["timeout"] = timeout
@@ -172,6 +175,12 @@ def _execute_params(
     if workspace is not None:
         params["workspace"] = _absolute(workspace)
     return encode(params)
+
+
+def _result(fields: dict[str, Any]) -> Result:
+    result = Result.__new__(Result)
+    result.__dict__ = fields
+    return result
 
 
 def _describe_params(allow: Iterable[str] | None) -> bytes:
@@ -206,8 +215,8 @@ class Sandbox(_Base):
         link = self._current()
         calls = RunCalls(link.dispatcher, link.connection, None)
         try:
-            return Result(
-                **link.connection.call(
+            return _result(
+                link.connection.call(
                     b"execute", _execute_params(code, timeout, stdin, allow, workspace), Request(calls)
                 )
             )
@@ -242,7 +251,7 @@ class AsyncSandbox(_Base):
         workspace: _Path | None = None,
     ) -> Result:
         """As `Sandbox.execute`. Cancelling it ends the run."""
-        return Result(**await self._request(b"execute", _execute_params(code, timeout, stdin, allow, workspace)))
+        return _result(await self._request(b"execute", _execute_params(code, timeout, stdin, allow, workspace)))
 
     async def tool_definition(self, *, allow: Iterable[str] | None = None) -> dict[str, Any]:
         """As `Sandbox.tool_definition`."""

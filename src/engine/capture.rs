@@ -2,15 +2,20 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::os::fd::OwnedFd;
 use std::pin::Pin;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use rustix::buffer::spare_capacity;
 use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::net::unix::pipe;
 use tokio_util::sync::CancellationToken;
 
+use crate::rpc::wakeups;
+
 const CHUNK_BYTES: usize = 64 << 10;
+/// A run that ends sooner has its output read once, afterwards, and is spared waking the server.
+const UNWATCHED: Duration = Duration::from_millis(1);
 
 pub type Stream = Box<dyn AsyncWrite + Send + Unpin>;
 
@@ -79,29 +84,31 @@ impl AsyncWrite for Capture {
 /// Copies a pipe until `ended`, and then what it still holds. It never waits for the pipe's end,
 /// which a process that was left behind could hold off. An error is the sink's.
 pub(super) async fn pump(
-    pipe: &mut pipe::Receiver,
+    pipe: &OwnedFd,
     sink: &mut (dyn AsyncWrite + Send + Unpin),
     ended: &CancellationToken,
 ) -> io::Result<()> {
-    // Most scripts print little, and a large buffer costs more than their run.
-    let mut chunk = Vec::with_capacity(512);
-    while let Some(read) = ended.run_until_cancelled(pipe.read_buf(&mut chunk)).await {
-        if !read.is_ok_and(|bytes| bytes > 0) {
-            return Ok(());
+    let mut chunk = Vec::new();
+    if ended.run_until_cancelled(tokio::time::sleep(UNWATCHED)).await.is_some() {
+        let mut watched = wakeups::reader(pipe.try_clone()?)?;
+        chunk.reserve(CHUNK_BYTES);
+        while ended
+            .run_until_cancelled(watched.read_buf(&mut chunk))
+            .await
+            .is_some_and(|read| read.is_ok_and(|bytes| bytes > 0))
+        {
+            sink.write_all(&chunk).await?;
+            sink.flush().await?;
+            chunk.clear();
         }
-        sink.write_all(&chunk).await?;
-        sink.flush().await?;
-        if chunk.len() == chunk.capacity() && chunk.len() < CHUNK_BYTES {
-            chunk.reserve(CHUNK_BYTES);
-        }
-        chunk.clear();
     }
-    let left = rustix::io::ioctl_fionread(&pipe).unwrap_or(0) as usize;
+    let left = rustix::io::ioctl_fionread(pipe)? as usize;
     chunk.reserve(left);
     if left > 0 && rustix::io::read(pipe, spare_capacity(&mut chunk)).is_ok() {
         sink.write_all(&chunk).await?;
+        sink.flush().await?;
     }
-    sink.flush().await
+    Ok(())
 }
 
 #[cfg(test)]

@@ -6,7 +6,6 @@ mod leftovers;
 pub mod report;
 mod result;
 mod run;
-mod source;
 mod verdict;
 
 use std::path::{Path, PathBuf};
@@ -18,10 +17,10 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::capture::Streams;
 pub use self::result::{Artifact, FailureKind, RunResult, Status, Truncated};
-pub use self::source::source_of_text;
 use crate::broker::{Allowlist, AuditLog, Provider};
 use crate::error::Context;
 use crate::rpc::Transport;
+pub use crate::runtime::source::source_of_text;
 use crate::runtime::{Interpreter, Runtime, Settings};
 pub use crate::runtime::{Mode, Script};
 use crate::sandbox::{Limits, Machine, Policy, Profile, Tier};
@@ -72,7 +71,7 @@ pub struct Request {
 
 impl Request {
     pub fn new(script: Script, allowlist: Arc<Allowlist>) -> Self {
-        let (trace_id, cancel) = (crate::util::random_hex::<16>(), CancellationToken::new());
+        let (trace_id, cancel) = (format!("{:032x}", fastrand::u128(1..)), CancellationToken::new());
         Request {
             script,
             allowlist,
@@ -169,7 +168,12 @@ impl Engine {
         }
         let own_workspace = request.workspace.as_deref().map(real_workspace).transpose()?;
         let workspace = own_workspace.as_deref().or(self.workspace.as_deref());
-        let take = async { Result::Ok((self.turns.acquire().await, self.runtime.take(workspace).await?)) };
+        let take = async {
+            Result::Ok((
+                self.turns.acquire().await,
+                self.runtime.take(workspace, &request.script, &request.allowlist.stub).await?,
+            ))
+        };
         let Some(taken) = request.cancel.run_until_cancelled(take).await else {
             return Ok(run::cancelled_before_start(self, request));
         };

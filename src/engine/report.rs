@@ -10,7 +10,7 @@ const MAX_HEADER_BYTES: u64 = 512;
 /// JSON readers recurse, so a deeper value could break the caller's.
 const MAX_VALUE_DEPTH: usize = 100;
 
-/// The first line of the runner's report, before the error's bytes and the value's. The script can
+/// The first line of the runner's report, as a JSON list, before the error's bytes and the value's. The script can
 /// forge all of it, and so misdescribe its own run.
 #[derive(Debug, Deserialize)]
 struct Header {

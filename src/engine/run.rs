@@ -7,6 +7,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 use toolcell_keeper::wire::{Ending, Order};
+use toolcell_keeper::{Access, View};
 
 use super::capture::{Capture, Stream, pump};
 use super::report::{Report, read_report};
@@ -56,7 +57,7 @@ pub(super) async fn run(
 
     let kept_bytes = (limits.output_kb << 10) as usize;
     let (mut output, mut errors) = (Capture::new(kept_bytes), Capture::new(kept_bytes));
-    let Cell { keeper, control, stdout, stderr, view, workspace, .. } = &mut *cell;
+    let Cell { keeper, reports, stdout, stderr, view, workspace, .. } = &mut *cell;
     let (ended, cancel) = (CancellationToken::new(), &request.cancel);
     let copy = async |pipe, stream: Option<&mut Stream>, capture: &mut Capture| {
         // Nobody reads the output any more, as with `| head`.
@@ -65,9 +66,8 @@ pub(super) async fn run(
         }
     };
     let supervise = async {
-        let is_clean = || view.absent.iter().all(|path| path.symlink_metadata().is_err());
         let outcome =
-            supervise(keeper, read_report(control, kept_bytes), is_clean, &broker, cancel, started + timeout).await;
+            supervise(keeper, read_report(reports, kept_bytes), view, &broker, cancel, started + timeout).await;
         broker.close();
         workspace.close();
         ended.cancel();
@@ -76,7 +76,7 @@ pub(super) async fn run(
     let (to_stdout, to_stderr) =
         request.streams.as_mut().map(|streams| (&mut streams.stdout, &mut streams.stderr)).unzip();
     let ((outcome, duration), (), ()) =
-        tokio::join!(biased; supervise, copy(stdout, to_stdout, &mut output), copy(stderr, to_stderr, &mut errors));
+        tokio::join!(biased; supervise, copy(&*stdout, to_stdout, &mut output), copy(&*stderr, to_stderr, &mut errors));
 
     let verdict = verdict(outcome.stop, outcome.ending.as_ref(), outcome.report.as_ref(), &engine.policy, timeout);
     let mut result = blank_result(engine, verdict, request.trace_id);
@@ -134,7 +134,7 @@ fn blank_result(engine: &Engine, verdict: Verdict, trace_id: String) -> RunResul
 async fn supervise(
     keeper: &Keeper,
     report: impl Future<Output = Option<Report>>,
-    is_clean: impl Fn() -> bool,
+    view: &View,
     broker: &Broker,
     cancel: &CancellationToken,
     deadline: Instant,
@@ -150,14 +150,17 @@ async fn supervise(
                 has_reported = true;
                 let usage = report.as_ref().and_then(|report| report.usage);
                 outcome.report = report;
-                match usage {
-                    Some((cpu_seconds, peak_memory_kb)) if is_clean() => {
-                        return Outcome { ending: Some(Ending { cpu_seconds, peak_memory_kb, ..Ending::default() }), ..outcome };
+                let Some((cpu_seconds, peak_memory_kb)) = usage else { continue };
+                let mut ending = Ending { cpu_seconds, peak_memory_kb, ..Ending::default() };
+                // The report may be forged. A cell that can reach the host's files must not outlast it.
+                if view.entries.iter().any(|(_, access)| *access == Access::Write) {
+                    match tokio::time::timeout(KILL_PATIENCE, keeper.stop()).await.ok().flatten() {
+                        Some(ended) => ending = ended,
+                        None if view.absent.iter().any(|path| path.symlink_metadata().is_ok()) => continue,
+                        None => {}
                     }
-                    Some(_) => drop(keeper.order(Order::Kill)),
-                    None => {}
                 }
-                continue;
+                return Outcome { ending: Some(ending), ..outcome };
             }
             ending = keeper.ending() => {
                 // Every writer is gone, so a report that is still unread is whole and ends.

@@ -38,7 +38,7 @@ pub async fn serve(folder: OwnedFd, link: Arc<Link>, use_events: bool) {
             if let Ok((message, admission)) = take_request(&folder, &name, &link).await {
                 let (folder, link) = (folder.clone(), link.clone());
                 calls.spawn(async move {
-                    let reply = link.answer(message, admission).await?;
+                    let reply = link.answer(message, admission).await;
                     let staged = StagedFile::new(folder.try_clone().ok()?, Mode::RUSR | Mode::WUSR, &reply.line);
                     staged.and_then(|staged| staged.commit(name.with_extension("res").as_os_str())).ok()
                 });

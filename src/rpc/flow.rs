@@ -79,11 +79,14 @@ impl Link {
         Admission { _call: acquire(&self.calls, 1).await, _bytes }
     }
 
-    /// `None` if no run has begun.
-    pub(super) async fn answer(&self, message: Frame, _admission: Admission) -> Option<Reply> {
-        let line = self.handler.get()?.answer(message).await;
+    pub(super) async fn answer(&self, message: Frame, _admission: Admission) -> Reply {
+        let line = match self.handler.get() {
+            Some(handler) => handler.answer(message).await,
+            // No run has begun, and the cell is rehearsing.
+            None => super::codec::encode(Some(0), Ok(serde_json::value::RawValue::NULL)),
+        };
         // While the admission is still held, so a cell that reads no replies gets no more calls.
-        Some(Reply { _bytes: acquire(&self.reply_bytes, self.cost(line.len())).await, line })
+        Reply { _bytes: acquire(&self.reply_bytes, self.cost(line.len())).await, line }
     }
 
     fn cost(&self, bytes: usize) -> usize {

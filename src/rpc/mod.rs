@@ -8,6 +8,7 @@ pub mod file;
 mod flow;
 pub mod lines;
 pub mod socket;
+pub mod wakeups;
 
 pub use flow::Link;
 

@@ -51,21 +51,22 @@ impl Listener {
     }
 
     async fn accept(&self, link: &Arc<Link>, connections: &mut JoinSet<()>) -> io::Result<()> {
-        match self {
+        let socket: OwnedFd = match self {
             Listener::Unix(listener, keeper) => {
                 let (stream, _) = listener.accept().await?;
-                if stream.peer_cred()?.pid().is_some_and(|peer| toolcell_keeper::is_beneath(peer, *keeper)) {
-                    let (reader, writer) = stream.into_split();
-                    connections.spawn(serve_connection(reader, writer, link.clone()));
+                if !stream.peer_cred()?.pid().is_some_and(|peer| toolcell_keeper::is_beneath(peer, *keeper)) {
+                    return Ok(());
                 }
+                stream.into_std()?.into()
             }
             Listener::Tcp(listener) => {
                 let (stream, _) = listener.accept().await?;
                 stream.set_nodelay(true)?;
-                let (reader, writer) = stream.into_split();
-                connections.spawn(serve_connection(reader, writer, link.clone()));
+                stream.into_std()?.into()
             }
-        }
+        };
+        let (reader, writer) = super::wakeups::split(socket)?;
+        connections.spawn(serve_connection(reader, writer, link.clone()));
         Ok(())
     }
 }
@@ -87,7 +88,7 @@ async fn read_calls(mut reader: impl AsyncRead + Unpin, link: &Arc<Link>, replie
         while let Some(message) = lines.next_frame() {
             let admission = link.admit(message.bytes().len()).await;
             let (link, replies) = (link.clone(), replies.clone());
-            calls.spawn(async move { link.answer(message, admission).await.map(|reply| drop(replies.send(reply))) });
+            calls.spawn(async move { drop(replies.send(link.answer(message, admission).await)) });
             while calls.try_join_next().is_some() {}
         }
         if lines.buffered() <= LARGE_BYTES {

@@ -2,7 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -16,14 +16,15 @@ use tokio::net::UnixStream;
 use tokio::net::unix::pipe;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 use toolcell_keeper::wire::{self, Ending, Order, Report};
-use toolcell_keeper::{CellFds, Listener, Plan, Program, Tier, View, private};
+use toolcell_keeper::{Access, CellFds, Listener, Plan, Program, Tier, View, private};
 
 use super::interpreter::{self, BOOT, CLIENT_MODULES};
 use super::marshal::Marshal;
+use super::template::Template;
 use super::{Factory, Mode};
 use crate::broker::Broker;
 use crate::error::Context;
-use crate::rpc::{self, Link, Transport, socket};
+use crate::rpc::{self, Link, Transport, socket, wakeups};
 use crate::stub::Stub;
 use crate::tools::files::Workspace;
 use crate::util::{memory_file, open_beneath};
@@ -48,13 +49,14 @@ pub struct Script {
 /// Dropping it ends the cell.
 pub struct Cell {
     pub keeper: Keeper,
-    pub control: BufReader<UnixStream>,
-    pub stdout: pipe::Receiver,
-    pub stderr: pipe::Receiver,
+    pub reports: BufReader<pipe::Receiver>,
+    /// Not yet watched, so that a short run's output wakes nobody.
+    pub stdout: OwnedFd,
+    pub stderr: OwnedFd,
     pub workspace: Arc<Workspace>,
     pub private: OwnedFd,
     pub view: Arc<View>,
-    private_path: PathBuf,
+    orders: wakeups::Writer,
     stdin: Option<File>,
     link: Arc<Link>,
     transport: Option<AbortOnDropHandle<()>>,
@@ -84,9 +86,10 @@ impl Cell {
         let plan = factory.plan(&view, workspace.as_deref())?;
         let (keeper_socket, their_keeper) = wire::pair().context(WHAT)?;
         let (control, their_control) = std::os::unix::net::UnixStream::pair().context(WHAT)?;
-        let ((mut stdout, their_stdout), (mut stderr, mut their_stderr)) =
-            (output_pipe().context(WHAT)?, output_pipe().context(WHAT)?);
-        if let Mode::Once { merges_output: true, .. } = settings.mode {
+        let (stdout, their_stdout) = output_pipe().context(WHAT)?;
+        let (stderr, mut their_stderr) = output_pipe().context(WHAT)?;
+        let merges_output = matches!(settings.mode, Mode::Once { merges_output: true, .. });
+        if merges_output {
             their_stderr = their_stdout.try_clone().context(WHAT)?;
         }
         let (stdin, their_stdin) = match &settings.mode {
@@ -102,13 +105,14 @@ impl Cell {
             control: their_control.into(),
             stdio: [their_stdin.context(WHAT)?, their_stdout, their_stderr],
         };
-        let mut control = BufReader::with_capacity(1024, pollable(control.into()).context(WHAT)?);
+        let (reports, mut orders) = wakeups::split(control.into()).context(WHAT)?;
+        let mut reports = BufReader::with_capacity(1024, reports);
         let mut keeper =
             Keeper { socket: Some(pollable(keeper_socket).context(WHAT)?), child: None, tasks: tasks.clone() };
         match template {
             Some(template) => template.fork(fds).await?,
             None => {
-                control.write_all(&interpreter.bundle).await.context(WHAT)?;
+                orders.write_all(&interpreter.bundle).await.context(WHAT)?;
                 keeper.child = Some(toolcell_keeper::spawn_cell(policy.tier, fds).context(WHAT)?);
             }
         }
@@ -129,68 +133,59 @@ impl Cell {
 
         let setup = factory.setup_message(&plan, address, link.token(), will_wait);
         let is_ready = async {
-            control.write_all(&setup).await.is_ok()
-                && control.read_line(&mut String::new()).await.is_ok_and(|read| read > 0)
+            orders.write_all(&setup).await.is_ok()
+                && reports.read_line(&mut String::new()).await.is_ok_and(|read| read > 0)
         };
-        last_words(
-            if let Mode::Once { merges_output: true, .. } = settings.mode { &mut stdout } else { &mut stderr },
-            is_ready,
-        )
-        .await?;
+        last_words(if merges_output { &stdout } else { &stderr }, is_ready).await?;
         let workspace = Arc::new(Workspace::new(root, plan.workspace, view.clone(), &policy.profile));
-        Ok(Cell {
-            keeper,
-            control,
-            stdout,
-            stderr,
-            workspace,
-            private,
-            view,
-            private_path: plan.private,
-            stdin,
-            link,
-            transport,
-            factory,
-        })
+        Ok(Cell { keeper, reports, orders, stdout, stderr, workspace, private, view, stdin, link, transport, factory })
     }
 
-    /// False if something killed it while it waited.
-    pub(super) fn is_alive(&self) -> bool {
-        rustix::net::recv(self.control.get_ref(), &mut [0; 1], rustix::net::RecvFlags::PEEK).err()
-            == Some(rustix::io::Errno::AGAIN)
+    /// Has the cell compile the script, but not yet run it.
+    pub(super) async fn offer(&mut self, script: &Script, stub: &Arc<Stub>) -> io::Result<()> {
+        let compiled_stub = match memchr::memmem::find(&script.source, b"hermes_tools") {
+            Some(_) => self.compile(stub).await?,
+            None => Bytes::new(),
+        };
+        let is_readable = |path: &&Path| self.view.access(path).is_some_and(|access| access != Access::Hidden);
+        let order = Marshal::message(vec![
+            Marshal::Bytes(&script.source),
+            Marshal::text(script.path.as_deref().filter(is_readable).unwrap_or(Path::new(""))),
+            Marshal::Tuple(script.arguments.iter().map(Marshal::text).collect()),
+            Marshal::Bool(script.wants_value && super::source::may_end_in_value(&script.source)),
+            Marshal::Bool(script.wants_value),
+            Marshal::Bytes(&compiled_stub),
+        ]);
+        self.orders.write_all(&order).await
     }
 
-    /// Starts the script. From here on, nothing that the cell says can be trusted.
-    pub async fn begin(&mut self, script: &Script, stub: &Arc<Stub>, broker: Arc<Broker>) -> io::Result<()> {
+    /// Lets the offered script run. From here on, nothing that the cell says can be trusted.
+    pub async fn begin(&mut self, script: &Script, stub: &Stub, broker: Arc<Broker>) -> io::Result<()> {
         self.link.attach(broker);
+        for (name, content) in [("script.py", &script.source[..]), ("hermes_tools.py", stub.source.as_bytes())] {
+            let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+            File::from(rustix::fs::openat(
+                &self.private,
+                name,
+                flags,
+                rustix::fs::Mode::RUSR | rustix::fs::Mode::WUSR,
+            )?)
+            .write_all(content)?;
+        }
+        if let Some(stdin) = self.stdin.as_ref().filter(|_| !script.stdin.is_empty()) {
+            stdin.write_all_at(&script.stdin, 0)?;
+        }
         if self.factory.settings.transport == Transport::File {
             let folder = open_beneath(&self.private, Path::new(private::RPC), OFlags::DIRECTORY)?;
             self.transport =
                 Some(AbortOnDropHandle::new(tokio::spawn(rpc::file::serve(folder, self.link.clone(), true))));
         }
-        if let Some(stdin) = self.stdin.as_ref().filter(|_| !script.stdin.is_empty()) {
-            stdin.write_all_at(&script.stdin, 0)?;
-        }
         if !self.view.absent.is_empty() {
             self.keeper.order(Order::Begin)?;
         }
-        let compiled_stub = match memchr::memmem::find(&script.source, b"hermes_tools") {
-            Some(_) => self.compile(stub).await?,
-            None => Bytes::new(),
-        };
-        let is_readable =
-            |path: &&PathBuf| self.view.access(path).is_some_and(|access| access != toolcell_keeper::Access::Hidden);
-        let path =
-            script.path.as_ref().filter(is_readable).cloned().unwrap_or_else(|| self.private_path.join("script.py"));
-        let order = Marshal::message(vec![
-            Marshal::Bytes(&script.source),
-            Marshal::text(&path),
-            Marshal::Tuple(script.arguments.iter().map(Marshal::text).collect()),
-            Marshal::Bool(script.wants_value),
-            Marshal::text(&stub.source),
-            Marshal::Bytes(&compiled_stub),
-        ]);
-        self.control.write_all(&order).await
+        // If the script was too much to compile, the keeper will tell.
+        let _ = self.orders.write_all(b"\n").await;
+        Ok(())
     }
 
     /// The stub's bytecode, or nothing if there is no template to keep it for.
@@ -199,12 +194,12 @@ impl Cell {
         if let Some(code) = template.compiled(stub) {
             return Ok(code);
         }
-        self.control.write_all(&Marshal::message(vec![Marshal::text(&stub.source)])).await?;
+        self.orders.write_all(&Marshal::message(vec![Marshal::text(&stub.source)])).await?;
         let mut length = String::new();
-        self.control.read_line(&mut length).await?;
+        self.reports.read_line(&mut length).await?;
         let mut code =
             vec![0; length.trim_end().parse().map_err(|_| io::Error::other("it could not compile hermes_tools"))?];
-        self.control.read_exact(&mut code).await?;
+        self.reports.read_exact(&mut code).await?;
         let code = Bytes::from(code);
         template.remember(stub, code.clone());
         Ok(code)
@@ -246,6 +241,8 @@ impl Factory {
     }
 
     fn setup_message(&self, plan: &Plan, address: OsString, token: &str, will_wait: bool) -> Vec<u8> {
+        let expects_calls = self.settings.transport != Transport::File
+            && self.template.as_ref().is_some_and(Template::has_compiled_a_stub);
         let mut variables = self.private_variables(plan);
         let named = variables.remove(OsStr::new("PYTHONPATH"));
         let named: Vec<_> = named.iter().flat_map(std::env::split_paths).collect();
@@ -265,6 +262,7 @@ impl Factory {
                     .collect(),
             ),
             Marshal::Bool(will_wait),
+            Marshal::Bool(expects_calls),
         ])
     }
 }
@@ -310,6 +308,16 @@ impl Keeper {
 
     /// Waits until no process of the cell is left. `None` if the keeper itself was killed.
     pub async fn ending(&self) -> Option<Ending> {
+        loop {
+            if let (Report::Ended(ending), _) = self.receive().await? {
+                return Some(ending);
+            }
+        }
+    }
+
+    /// Kills the cell, and waits until it can change nothing more. That may be its ending already.
+    pub async fn stop(&self) -> Option<Ending> {
+        self.order(Order::Kill).ok()?;
         match self.receive().await? {
             (Report::Ended(ending), _) => Some(ending),
             _ => None,
@@ -345,15 +353,16 @@ pub(super) fn pollable(fd: OwnedFd) -> io::Result<UnixStream> {
 }
 
 /// A pipe: the server's end, and the end for a cell to write to.
-pub(super) fn output_pipe() -> io::Result<(pipe::Receiver, OwnedFd)> {
+pub(super) fn output_pipe() -> io::Result<(OwnedFd, OwnedFd)> {
     let (ours, theirs) = io::pipe()?;
     rustix::io::ioctl_fionbio(&ours, true)?;
-    Ok((pipe::Receiver::from_owned_fd_unchecked(ours.into())?, theirs.into()))
+    Ok((ours.into(), theirs.into()))
 }
 
 /// Waits for an interpreter to be ready. If it is not, what it wrote to `output` is the error.
-pub(super) async fn last_words(output: &mut pipe::Receiver, is_ready: impl Future<Output = bool>) -> Result<()> {
+pub(super) async fn last_words(output: &OwnedFd, is_ready: impl Future<Output = bool>) -> Result<()> {
     const KEPT_BYTES: usize = 4096;
+    let mut output = output.try_clone().and_then(wakeups::reader).context("watch the interpreter")?;
     let mut said = Vec::new();
     let mut hear = async || {
         while output.read_buf(&mut said).await.is_ok_and(|read| read > 0) {

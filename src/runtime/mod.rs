@@ -5,6 +5,7 @@ mod interpreter;
 mod marshal;
 mod pool;
 
+pub mod source;
 mod template;
 
 use std::os::fd::OwnedFd;
@@ -21,6 +22,7 @@ use self::pool::Pools;
 use self::template::Template;
 use crate::rpc::Transport;
 use crate::sandbox::{Policy, Tier};
+use crate::stub::Stub;
 use crate::{Error, Result};
 
 pub enum Mode {
@@ -82,21 +84,36 @@ impl Runtime {
         self.pools.lock().factory.interpreter.clone()
     }
 
-    /// A confined cell that has run nothing. `workspace` is a real path, or `None` for a throw-away one.
-    pub async fn take(&self, workspace: Option<&Path>) -> Result<Lease> {
-        let mut pools = self.pools.lock().clone();
-        if !pools.factory.interpreter.is_current() {
-            pools = self.renew(&pools).await?;
-        }
-        match pools.take(workspace).await {
-            Err(_) if pools.factory.template.as_ref().is_some_and(Template::is_dead) => {
-                self.renew(&pools).await?.take(workspace).await
+    /// A confined cell that holds `script` and waits to begin. `workspace` is a real path, or `None`
+    /// for a throw-away one.
+    pub async fn take(&self, workspace: Option<&Path>, script: &Script, stub: &Arc<Stub>) -> Result<Lease> {
+        // Each of the reasons to try again is gone once it has been dealt with.
+        const ATTEMPTS: usize = 4;
+        let mut failure = Error::internal("could not build a cell: the interpreter or the workspace keeps changing");
+        for _ in 0..ATTEMPTS {
+            let pools = self.pools.lock().clone();
+            let (taken, was_waiting) = pools.take(workspace, script, stub).await;
+            // Checked only now, while the cell wakes and compiles.
+            let Factory { interpreter, template, .. } = &*pools.factory;
+            if !interpreter.is_current() || taken.is_err() && template.as_ref().is_some_and(Template::is_dead) {
+                self.renew(&pools).await?;
+                continue;
             }
-            taken => taken,
+            match taken {
+                Ok(lease) if pools.confirm(&lease)? => return Ok(lease),
+                Ok(_) => {}
+                // Whatever befell a cell earlier says nothing about one that is built now.
+                Err(error) if was_waiting => {
+                    pools.discard(workspace);
+                    failure = error;
+                }
+                Err(error) => return Err(error),
+            }
         }
+        Err(failure)
     }
 
-    async fn renew(&self, stale: &Arc<Pools>) -> Result<Arc<Pools>> {
+    async fn renew(&self, stale: &Arc<Pools>) -> Result<()> {
         let _turn = self.renewing.lock().await;
         if Arc::ptr_eq(&self.pools.lock(), stale) {
             let Factory { settings, policy, interpreter, tasks, .. } = &*stale.factory;
@@ -107,7 +124,7 @@ impl Runtime {
             *self.pools.lock() = Pools::new(factory);
             stale.close();
         }
-        Ok(self.pools.lock().clone())
+        Ok(())
     }
 
     /// Waits until every cell that is not running a script is gone, with its files.

@@ -4,19 +4,23 @@ use std::collections::VecDeque;
 use std::ops::{Deref, DerefMut};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::task::JoinHandle;
 
-use super::{Cell, Factory, Mode};
+use super::{Cell, Factory, Mode, Script};
 use crate::Result;
 use crate::error::Context;
 use crate::sandbox::Snapshot;
+use crate::stub::Stub;
 
 const MAX_POOLS: usize = 8;
 const MAX_DEPTH: usize = 16;
+/// Ending a cell and building the next would take the processor from the result on its way out.
+const RESULT_HEAD_START: Duration = Duration::from_millis(1);
 
-type Building = JoinHandle<Result<Cell>>;
+type Building = JoinHandle<Result<Box<Cell>>>;
 
 pub(super) struct Pools {
     pub factory: Arc<Factory>,
@@ -28,6 +32,7 @@ pub(super) struct Pools {
 
 struct Pool {
     workspace: Option<PathBuf>,
+    /// All of `cells` share this very view.
     snapshot: Snapshot,
     /// Oldest first, whether ready or still being built.
     cells: VecDeque<Building>,
@@ -46,9 +51,7 @@ impl Pools {
 
     /// Fills the pool for `workspace`, and waits until that is done.
     pub async fn warm(&self, workspace: Option<&Path>) -> Result<()> {
-        let snapshot = self.snapshot(workspace)?;
-        let mut pool =
-            Pool { workspace: workspace.map(Into::into), snapshot, cells: VecDeque::new(), depth: self.depth };
+        let mut pool = Pool { depth: self.depth, ..self.new_pool(workspace)? };
         let building: Vec<_> = (0..self.depth.max(1)).map(|_| self.build(&pool, self.depth > 0)).collect();
         for building in building {
             let cell = building.await.context("build a cell")??;
@@ -58,52 +61,65 @@ impl Pools {
         Ok(())
     }
 
-    pub async fn take(self: &Arc<Self>, workspace: Option<&Path>) -> Result<Lease> {
-        loop {
-            let (building, was_waiting) = self.next(workspace)?;
-            match building.await.context("build a cell")? {
-                Ok(cell) if cell.is_alive() => return Ok(Lease(Some((cell, self.clone(), workspace.map(Into::into))))),
-                // Whatever befell a cell earlier says nothing about one that is built now.
-                _ if was_waiting => self.with_pool(workspace, |pool| pool.cells.clear()),
-                Ok(_) => return Err("it died at once").context("build a cell"),
-                Err(error) => return Err(error),
+    /// A cell that was offered `script`, and whether its pool is older than this request.
+    pub async fn take(
+        self: &Arc<Self>,
+        workspace: Option<&Path>,
+        script: &Script,
+        stub: &Arc<Stub>,
+    ) -> (Result<Lease>, bool) {
+        let mut was_waiting = false;
+        let take = async {
+            let cell = self.next(workspace, &mut was_waiting)?.await.context("build a cell")??;
+            let mut lease = Lease { cell: Some(cell), pools: self.clone(), workspace: workspace.map(Into::into) };
+            lease.offer(script, stub).await.context("hand the script to its cell")?;
+            Ok(lease)
+        };
+        (take.await, was_waiting)
+    }
+
+    /// Whether the cell still fits the host's files.
+    pub fn confirm(&self, lease: &Lease) -> Result<bool> {
+        let confirm = |pool: &mut Pool| {
+            self.refresh(pool)?;
+            // Building competes with the run for the processor, so it waits for the run's end if it can.
+            if pool.cells.len() * 2 < pool.depth {
+                self.fill(pool);
             }
-        }
+            Ok(Arc::ptr_eq(&pool.snapshot.view, &lease.view))
+        };
+        self.with_pool(lease.workspace.as_deref(), confirm)
+            .unwrap_or_else(|| Ok(self.new_pool(lease.workspace.as_deref())?.snapshot.view == lease.view))
+    }
+
+    pub fn discard(&self, workspace: Option<&Path>) {
+        self.pools.lock().iter_mut().for_each(|pools| pools.retain(|pool| pool.workspace.as_deref() != workspace));
     }
 
     pub fn close(&self) {
         self.pools.lock().take();
     }
 
-    fn snapshot(&self, workspace: Option<&Path>) -> Result<Snapshot> {
-        self.factory.policy.snapshot(&self.factory.interpreter.folders, workspace)
+    fn new_pool(&self, workspace: Option<&Path>) -> Result<Pool> {
+        let snapshot = self.factory.policy.snapshot(&self.factory.interpreter.folders, workspace)?;
+        Ok(Pool { workspace: workspace.map(Into::into), snapshot, cells: VecDeque::new(), depth: 0 })
     }
 
-    /// The next cell, and whether it was begun before this request.
-    fn next(&self, workspace: Option<&Path>) -> Result<(Building, bool)> {
+    fn next(&self, workspace: Option<&Path>, was_waiting: &mut bool) -> Result<Building> {
         let mut guard = self.pools.lock();
         let mut unkept = Vec::new();
         let pools = guard.as_mut().unwrap_or(&mut unkept);
-        let known =
-            pools.iter().position(|pool| pool.workspace.as_deref() == workspace).map(|index| pools.remove(index));
-        let mut pool = match known {
-            Some(mut pool) => {
-                self.refresh(&mut pool)?;
-                pool.depth = (pool.depth + 1).min(self.depth);
-                pool
+        let mut pool = match pools.iter().position(|pool| pool.workspace.as_deref() == workspace) {
+            Some(index) => {
+                *was_waiting = true;
+                let pool = pools.remove(index);
+                Pool { depth: (pool.depth + 1).min(self.depth), ..pool }
             }
-            None => Pool {
-                workspace: workspace.map(Into::into),
-                snapshot: self.snapshot(workspace)?,
-                cells: VecDeque::new(),
-                depth: 0,
-            },
+            None => self.new_pool(workspace)?,
         };
-        let next = pool.cells.pop_front().map_or_else(|| (self.build(&pool, false), false), |cell| (cell, true));
-        // Building competes with the run for the processor, so it waits for the run's end if it can.
-        if pool.cells.len() * 2 < pool.depth {
-            self.fill(&mut pool);
-        }
+        // The newest that is ready, since the processor's caches still know it.
+        let newest = pool.cells.iter().rposition(Building::is_finished).unwrap_or(0);
+        let next = pool.cells.remove(newest).unwrap_or_else(|| self.build(&pool, false));
         if pools.len() == MAX_POOLS {
             pools.remove(0);
         }
@@ -115,9 +131,10 @@ impl Pools {
     fn refresh(&self, pool: &mut Pool) -> Result<()> {
         let cells_are_current = pool.snapshot.cells_are_current();
         if !cells_are_current || !pool.snapshot.search_is_current() {
-            let snapshot = self.snapshot(pool.workspace.as_deref())?;
-            if !cells_are_current || snapshot.view != pool.snapshot.view {
-                pool.cells.clear();
+            let mut snapshot = self.new_pool(pool.workspace.as_deref())?.snapshot;
+            match cells_are_current && snapshot.view == pool.snapshot.view {
+                true => snapshot.view = pool.snapshot.view.clone(),
+                false => pool.cells.clear(),
             }
             pool.snapshot = snapshot;
         }
@@ -125,61 +142,55 @@ impl Pools {
     }
 
     fn fill(&self, pool: &mut Pool) {
+        // With none ready, the new ones will be taken at once, and a rehearsal would only delay them.
+        let will_wait = pool.cells.is_empty() && pool.depth == 1 || pool.cells.iter().any(Building::is_finished);
         while pool.cells.len() < pool.depth {
-            pool.cells.push_back(self.build(pool, true));
+            pool.cells.push_back(self.build(pool, will_wait));
         }
     }
 
     fn build(&self, pool: &Pool, will_wait: bool) -> Building {
-        self.factory.tasks.spawn(Cell::build(
-            self.factory.clone(),
-            pool.snapshot.view.clone(),
-            pool.workspace.clone(),
-            will_wait,
-        ))
+        let building = Cell::build(self.factory.clone(), pool.snapshot.view.clone(), pool.workspace.clone(), will_wait);
+        self.factory.tasks.spawn(async { building.await.map(Box::new) })
     }
 
-    fn with_pool(&self, workspace: Option<&Path>, change: impl FnOnce(&mut Pool)) {
-        if let Some(pool) = self.pools.lock().iter_mut().flatten().find(|pool| pool.workspace.as_deref() == workspace) {
-            change(pool);
-        }
+    fn with_pool<T>(&self, workspace: Option<&Path>, change: impl FnOnce(&mut Pool) -> T) -> Option<T> {
+        self.pools.lock().iter_mut().flatten().find(|pool| pool.workspace.as_deref() == workspace).map(change)
     }
 }
 
 /// A cell that was taken for a run. Dropping it ends the cell and refills its pool.
-pub struct Lease(Option<(Cell, Arc<Pools>, Option<PathBuf>)>);
+pub struct Lease {
+    cell: Option<Box<Cell>>,
+    pools: Arc<Pools>,
+    workspace: Option<PathBuf>,
+}
 
 impl Deref for Lease {
     type Target = Cell;
 
     fn deref(&self) -> &Cell {
-        &self.0.as_ref().expect("only `drop` takes it").0
+        self.cell.as_ref().expect("only `drop` takes it")
     }
 }
 
 impl DerefMut for Lease {
     fn deref_mut(&mut self) -> &mut Cell {
-        &mut self.0.as_mut().expect("only `drop` takes it").0
+        self.cell.as_mut().expect("only `drop` takes it")
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let (Some((cell, pools, workspace)), Ok(runtime)) = (self.0.take(), tokio::runtime::Handle::try_current())
-        else {
-            return;
-        };
-        let tasks = pools.factory.tasks.clone();
+        let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
+        let (cell, pools, workspace) = (self.cell.take(), self.pools.clone(), self.workspace.take());
         let retire = async move {
-            // The result goes out first.
-            tokio::task::yield_now().await;
+            if pools.depth > 0 {
+                tokio::time::sleep(RESULT_HEAD_START).await;
+            }
             drop(cell);
-            pools.with_pool(workspace.as_deref(), |pool| {
-                if pools.refresh(pool).is_ok() {
-                    pools.fill(pool);
-                }
-            });
+            pools.with_pool(workspace.as_deref(), |pool| pools.refresh(pool).map(|()| pools.fill(pool)));
         };
-        tasks.spawn_on(retire, &runtime);
+        self.pools.factory.tasks.spawn_on(retire, &runtime);
     }
 }

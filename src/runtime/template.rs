@@ -41,7 +41,7 @@ impl Template {
         // Libraries write their caches here while they load.
         let scratch = tempfile::Builder::new().prefix("toolcell-").tempdir().context("make a temporary folder")?;
         std::fs::create_dir(scratch.path().join(toolcell_keeper::private::HOME)).context("make a temporary folder")?;
-        let (mut output, their_output) = output_pipe().context(WHAT)?;
+        let (output, their_output) = output_pipe().context(WHAT)?;
 
         let executable = &interpreter.folders.executable;
         let mut command = std::process::Command::new(executable);
@@ -71,7 +71,7 @@ impl Template {
         let is_ready = async {
             tokio::time::timeout(PRELOAD_PATIENCE, ready).await.is_ok_and(|read| read.is_ok_and(|bytes| bytes > 0))
         };
-        last_words(&mut output, is_ready).await?;
+        last_words(&output, is_ready).await?;
         tokio::spawn(async move { child.wait().await });
         Ok(Template { socket, tier: policy.tier, compiled_stubs: Mutex::default() })
     }
@@ -94,6 +94,11 @@ impl Template {
             .iter()
             .find(|(known, _)| known.as_ptr() == Arc::as_ptr(stub))
             .map(|(_, code)| code.clone())
+    }
+
+    /// Whether scripts have been importing their tools.
+    pub fn has_compiled_a_stub(&self) -> bool {
+        !self.compiled_stubs.lock().is_empty()
     }
 
     pub fn remember(&self, stub: &Arc<Stub>, code: Bytes) {
