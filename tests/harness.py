@@ -1,0 +1,147 @@
+"""The ways in which the tests start toolcell: by tier, user, kernel features and door."""
+
+import json
+import os
+import pathlib
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from unittest import mock
+
+from toolcell import Result, Sandbox
+
+ROOT = pathlib.Path(__file__).parent.parent
+BINARY = os.environ.setdefault("TOOLCELL_BIN", str(ROOT / "target/debug/toolcell"))
+IS_ROOT = os.geteuid() == 0
+NOBODY = 65534
+TIERS = ["namespaces", "landlock"]
+
+
+@dataclass(frozen=True)
+class Setup:
+    tier: str
+    #: Only root can be two users. Anyone else runs the suite as themselves alone.
+    as_nobody: bool = False
+    abi: int = 0
+    cgroups: bool = True
+    door: str = "sdk"
+
+    def __str__(self):
+        notes = ["nobody"] * self.as_nobody + [f"abi{self.abi}"] * bool(self.abi) + ["nocgroups"] * (not self.cgroups)
+        return "-".join([self.tier, *notes, self.door])
+
+
+USERS = [False, True] if IS_ROOT else [False]
+EVERY_SETUP = [
+    *(Setup(tier, user, abi) for tier in TIERS for user in USERS for abi in (0, 4)),
+    *(Setup(tier, user, door="cli") for tier in TIERS for user in USERS),
+    Setup("landlock", abi=2),
+]
+
+
+class Machine:
+    """A folder that belongs to a setup's user, and toolcell as that user starts it."""
+
+    def __init__(self, setup, folder, shared):
+        self.setup, self.folder = setup, folder
+        self.python = shared.python_for_nobody() if setup.as_nobody else sys.executable
+        self.home, self.workspace, self.outside, self.temporary = (
+            self._made(name) for name in ("home", "work", "outside", "tmp")
+        )
+        self.environment = {
+            "PATH": os.defpath,
+            "HOME": str(self.home),
+            "TMPDIR": str(self.temporary),
+            "HOST_SECRET": "hunter2",
+        }
+        self.environment |= {"TOOLCELL_LANDLOCK_ABI": str(setup.abi)} if setup.abi else {}
+        self.environment |= {} if setup.cgroups else {"TOOLCELL_CGROUPS": "off"}
+        self.user = {"user": NOBODY, "group": NOBODY, "extra_groups": []} if setup.as_nobody else {}
+        self.binary = shared.binary if setup.as_nobody else BINARY
+
+    def _made(self, name):
+        (self.folder / name).mkdir()
+        return self.folder / name
+
+    def hand_over(self):
+        """Gives the setup's user the files that the test has made."""
+        for path in [self.folder, *self.folder.rglob("*")] if self.setup.as_nobody else []:
+            os.lchown(path, NOBODY, NOBODY)
+
+    def start(self, command, **options):
+        self.hand_over()
+        return subprocess.Popen(command, env=self.environment, **self.user, **options)
+
+    def run(self, command, stdin="", **options):
+        self.hand_over()
+        options = {"input": stdin, "capture_output": True, "text": True, "timeout": 120, **self.user, **options}
+        return subprocess.run(command, env=self.environment, check=False, **options)
+
+    def command(self, *arguments, **options):
+        options = {"python": self.python, "isolation": self.setup.tier, **options}
+        several = {name: value if isinstance(value, list) else [value] for name, value in options.items()}
+        flags = [f"--{name.replace('_', '-')}={value}" for name, values in several.items() for value in values]
+        return [self.binary, "run", *flags, *arguments]
+
+    def sandbox(self, **options):
+        self.hand_over()
+        popen = subprocess.Popen
+
+        def as_user(command, **given):
+            return popen([self.binary, *command[1:]], env=self.environment, **self.user, **given)
+
+        with mock.patch("subprocess.Popen", as_user):
+            return Sandbox(**{"python": self.python, "isolation": self.setup.tier, **options})
+
+    def execute(self, code, stdin="", **options):
+        """Runs a script through the setup's door."""
+        if self.setup.door == "sdk":
+            with self.sandbox(**options) as box:
+                return box.execute(code, stdin=stdin)
+        done = self.run(self.command("--json", "-c", code, **options), stdin)
+        assert done.stdout, done.stderr
+        return Result(**json.loads(done.stdout))
+
+    def profile(self, text):
+        (self.folder / "profile.toml").write_text(text)
+        return self.folder / "profile.toml"
+
+
+def value_of(result):
+    assert result.status == "success", f"{result.error}\n{result.stderr}"
+    return result.value
+
+
+def cli(*arguments, **options):
+    options = {"input": b"", "capture_output": True, "timeout": 120, **options}
+    return subprocess.run([BINARY, *map(str, arguments)], check=False, **options)
+
+
+def processes_named(marker):
+    found = []
+    for path in pathlib.Path("/proc").glob("[0-9]*/cmdline"):
+        try:
+            found += [int(path.parent.name)] if marker.encode() in path.read_bytes() else []
+        except OSError:
+            continue
+    return found
+
+
+def children_of(pid):
+    return [
+        int(child)
+        for path in pathlib.Path(f"/proc/{pid}/task").glob("*/children")
+        for child in path.read_text().split()
+    ]
+
+
+def server_of(box):
+    return box._link.connection.server.pid
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not (outcome := condition()) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return outcome
