@@ -7,6 +7,7 @@ needed and nobody can read another's reply.
 from __future__ import annotations
 
 import _socket
+import errno
 import json
 import os
 import select
@@ -150,8 +151,11 @@ class _FileChannel(Channel):
         replies = []
         for name in self._awaited.intersection(os.listdir(self._folder)):
             with open(f"{self._folder}/{name}", "rb") as reply:
-                replies.append(decode(reply.read().decode()))
+                line = reply.read().decode()
             os.unlink(f"{self._folder}/{name}")
+            if not line:
+                raise OSError(errno.ENOSPC, "the scratch space has no room for a tool's result")
+            replies.append(decode(line))
             self._awaited.remove(name)
             self._pause = 0
         return replies

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import io
 import sys
@@ -20,6 +21,9 @@ def encode_value(value: object) -> tuple[bytes, bool]:
     """The value as JSON if that loses nothing, else its `repr`, and whether it is JSON."""
     import json
 
+    if type(value) is str and value:
+        # As plain text, so that a long one can lose its middle and still be that text.
+        return value.encode("utf-8", "backslashreplace"), False
     if hasattr(sys, "set_int_max_str_digits"):
         sys.set_int_max_str_digits(0)
     try:
@@ -84,13 +88,13 @@ def print_traceback(error: BaseException, script: str) -> str:
         text: str = sys.stderr.getvalue()
     finally:
         sys.stderr = stderr
-    try:
-        if sys.excepthook is sys.__excepthook__:
-            stderr.write(text)
-        else:
+    # If the script broke its hook or its stderr, the result still has the text.
+    with contextlib.suppress(Exception):
+        if sys.excepthook is not sys.__excepthook__:
             sys.excepthook(type(error), error, error.__traceback__)
-    except Exception:
-        pass  # The script broke its stderr or its hook. The result still has the text.
+            return text
+    with contextlib.suppress(Exception):
+        stderr.write(text)
     return text
 
 

@@ -4,6 +4,7 @@ A cold start pays for every import here, so all but the built-in modules are imp
 A warm one pays for every object that is touched between the order and the report.
 """
 
+import _io
 import _signal
 import _thread
 import atexit
@@ -24,6 +25,7 @@ _ONLY_AST = 0x400
 _TOP_LEVEL_AWAIT = 0x2000
 _COROUTINE = 0x80
 _LAST_VALUE = "<last value>"
+_FILE_TYPES = (_io.TextIOWrapper, _io.BufferedWriter, _io.BufferedRandom, _io.FileIO)
 _Module = type(sys)
 _modules = sys.modules
 
@@ -85,16 +87,18 @@ class Shortcut:
         # A daemon thread may still be using the script's globals.
         is_finished = not _thread._count() and self._release(run) and _flush()
         # Only a module that is not the template's own can have written through C's streams.
-        if self._has_preloads or len(_modules) > self._module_count + run.has_stub:
+        if is_finished and (self._has_preloads or len(_modules) > self._module_count + run.has_stub):
             self._flush_c_streams()
         return is_finished
 
     def _release(self, run: "_Run") -> bool:
-        """Finalises the script's objects, such as unclosed files. False if one that needs it is left."""
-        scope = run.leave_main()
+        """Finalises the script's objects, such as temporary files. False if one that needs it is left."""
         # Everything older than the script is frozen, and so is not listed.
         kinds = set(map(type, gc.get_objects())) - self._inert
-        # Clearing closes a file before the one that it wraps, but a script's finalisers need its globals.
+        if _io.FileIO in kinds and _flush_open_files():
+            return False
+        scope = run.leave_main()
+        # A script's own finalisers need its globals, so those are left to the collector.
         if not any(kind in self._resumable or type(getattr(kind, "__del__", None)) is self._function for kind in kinds):
             scope.clear()
         if not kinds:
@@ -210,6 +214,11 @@ def prepare() -> None:
 
 def _interrupt(number: int, frame: "FrameType | None") -> None:
     _flush()
+    while frame and frame.f_code is not _Run.execute.__code__:
+        frame = frame.f_back
+    if frame is None:
+        # The script has returned, and only its threads or its exit handlers are left.
+        os._exit(1)
     raise _OutOfTime
 
 
@@ -222,7 +231,7 @@ def serve(shortcut: "Shortcut | None", names: "list[str]") -> "NoReturn":
     # The workspace follows the standard library, so that no file there can stand in for a part of it.
     after_standard_library = 1 + max(index for index, path in enumerate(sys.path) if path.endswith("lib-dynload"))
     sys.path[after_standard_library:after_standard_library] = map(os.fsdecode, import_path)
-    sys.path.insert(0, private)
+    sys.path.insert(0, f"{private}/lib")
     preload(names)
     sys.argv = [f"{private}/script.py"]
     control, process = os.fstat(CONTROL)[1], os.getpid()
@@ -297,7 +306,7 @@ def rehearse(shortcut: Shortcut, with_call: bool = False) -> None:
 
 def _load_stub(compiled: bytes, private: str) -> None:
     tools = _modules["hermes_tools"] = _Module("hermes_tools")
-    tools.__file__ = f"{private}/hermes_tools.py"
+    tools.__file__ = f"{private}/lib/hermes_tools.py"
     exec(marshal.loads(compiled), vars(tools))
 
 
@@ -326,12 +335,30 @@ def _compile_for_value(source: bytes, path: str) -> "CodeType":
         place = vars(tree.body[-1]).copy()
         expression = place.pop("value")
         tree.body[-1] = _ast.Assign([_ast.Name(_LAST_VALUE, _ast.Store(), **place)], expression, **place)
-    code: CodeType = compile(tree, path, "exec", _TOP_LEVEL_AWAIT, True)
+    code: CodeType
+    try:
+        code = compile(tree, path, "exec", _TOP_LEVEL_AWAIT, True)
+    except RecursionError:
+        # A tree of objects may not nest as deeply as source can. The script runs, with no value.
+        code = compile(source, path, "exec", _TOP_LEVEL_AWAIT, True)
     return code
 
 
 def _encode(text: str) -> bytes:
     return text.encode("utf-8", "backslashreplace")
+
+
+def _flush_open_files() -> bool:
+    """Whether a file is still open for writing. The collector may close one before its buffer."""
+    files = [found for found in gc.get_objects() if type(found) in _FILE_TYPES]
+    is_any_open = False
+    for file in files:
+        try:
+            is_any_open |= type(file) is _io.FileIO and file.writable()
+            file.flush()
+        except (OSError, ValueError):
+            pass  # It is closed already, or will fail again when it is closed.
+    return is_any_open
 
 
 def _flush() -> bool:

@@ -114,9 +114,13 @@ def tool(name: str, renamed: dict[str, str], not_null: tuple[str, ...]) -> Calla
         def arguments_of(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
             if renamed:
                 kwargs = {renamed.get(key, key): value for key, value in kwargs.items()}
-            given = collect(*args, **kwargs).items()
+            # Only what was passed. A default is the tool's to apply.
             return {
-                key: value for key, value in given if value is not ... and (value is not None or key not in not_null)
+                key: value
+                for place, (key, value) in enumerate(collect(*args, **kwargs).items())
+                if (place < len(args) or renamed.get(key, key) in kwargs)
+                and value is not ...
+                and (value is not None or key not in not_null)
             }
 
         @functools.wraps(collect)

@@ -66,8 +66,11 @@ class Machine:
 
     def hand_over(self):
         """Gives the setup's user the files that the test has made."""
-        for path in [self.folder, *self.folder.rglob("*")] if self.setup.as_nobody else []:
-            os.lchown(path, NOBODY, NOBODY)
+        for folder, inner, files in os.walk(self.folder) if self.setup.as_nobody else []:
+            for name in [".", *inner, *files]:
+                os.lchown(f"{folder}/{name}", NOBODY, NOBODY)
+            # What is in there is toolcell's, and comes and goes.
+            inner[:] = set(inner) - {"tmp"}
 
     def start(self, command, **options):
         self.hand_over()

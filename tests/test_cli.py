@@ -7,6 +7,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import tempfile
 
 import pytest
 from harness import BINARY, ROOT, cli
@@ -113,6 +114,7 @@ os.environ["A"], os.environ["PASSED"], "UNSET" in os.environ, "this" in sys.modu
         (["--workspace", __file__, "-c", ""], 125, "is not a folder"),
         (["--workspace", "/", "-c", ""], 125, "cannot be opened to scripts"),
         (["--write", os.path.dirname(os.__file__), "-c", ""], 125, "the host runs or trusts"),
+        (["--isolation", "landlock", "--workspace", tempfile.gettempdir(), "-c", ""], 125, "set TMPDIR"),
         (["--read", "/no/such", "-c", ""], 125, "cannot let scripts read /no/such"),
         (["--preload", "absent", "-c", ""], 125, "cannot preload absent"),
     ],

@@ -134,12 +134,47 @@ def test_what_a_script_writes_belongs_to_the_user(machine):
 
 def test_a_script_cannot_make_git_look_elsewhere(machine):
     write_tree(machine.workspace, REPOSITORY)
-    code = "open('.git/commondir', 'w').write('../planted')"
+    code = "open('.git/commondir', 'w').write('../planted')\n__import__('os').chmod('.git', 0o600)"
     result = machine.execute(code, workspace=machine.workspace)
     assert result.status == "error"
     assert "commondir" in result.error
     assert not (machine.workspace / ".git/commondir").exists()
     assert unconfined(machine, code).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("disguise", "undo", "config"),
+    [
+        ("os.chmod('.git', 0)", "os.chmod('.git', 0o755)", ".git/config"),
+        ("os.chmod('projects', 0o100)", "os.chmod('projects', 0o755)", "projects/inner/.git/config"),
+        ("os.unlink('.git/modules/vendor/lib/HEAD')", "", ".git/modules/vendor/lib/config"),
+        ("", "", "apart/.store/config"),
+    ],
+)
+def test_one_run_cannot_hide_a_repository_from_the_next(machine, disguise, undo, config):
+    write_tree(machine.workspace, {**REPOSITORY, "apart/.git": "gitdir: .store\n", "apart/.store/config": ""})
+    attack = f"import os\n{undo}\nopen({config!r}, 'a').close()"
+    with machine.sandbox(workspace=machine.workspace) as box:
+        value_of(box.execute(f"import os\n{disguise}"))
+        assert box.execute(attack).status == "error"
+    assert unconfined(machine, attack).returncode == 0
+
+
+def test_a_script_cannot_hang_its_keeper(machine):
+    code = """
+import os, socket, tempfile, time
+address = tempfile.mktemp()
+server = socket.create_server(address, family=socket.AF_UNIX, backlog=0)
+first, second = socket.socket(socket.AF_UNIX), socket.socket(socket.AF_UNIX)
+first.connect(address)
+if os.fork() == 0:
+    second.connect(address)
+until = time.monotonic() + 20
+while time.monotonic() < until:
+    second.setblocking(True)
+"""
+    result = machine.execute(code, workspace=machine.workspace, timeout=0.5)
+    assert (result.status, result.duration_seconds < 9) == ("timeout", True)
 
 
 def test_a_virtual_environment_in_the_workspace_stays_as_it_is(machine):

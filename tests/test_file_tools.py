@@ -162,6 +162,8 @@ TREE = {
         ("'one$', context=1", ["a.py:1:hit one", "a.py:2:miss"]),
         ("'hit', file_glob='*.py', all_files=True", ["a.py:1:hit one", "a.py:3:hit two", "build/out.py:1:hit"]),
         ("'hit', file_glob='!*.{py,txt}'", ["src/kept.log:1:hit"]),
+        ("'hit', file_glob='./src/*.txt'", ["src/b.txt:1:hit caf\ufffd"]),
+        ("'hit', file_glob='.hid*'", [".hidden:1:hit"]),
         ("'hit', path='src', offset=1", ["src/kept.log:1:hit"]),
         ("'hit', path='src/x.log'", ["src/x.log:1:hit"]),
         ("'hit', offset=1, limit=1", ["a.py:3:hit two"]),

@@ -40,6 +40,11 @@ HOGS = {
         "memory",
         "--memory-mb",
     ),
+    "shared memory that is not resident": (
+        "import mmap, time\nheld = mmap.mmap(-1, 300 << 20)\nfor _ in range(300):\n    held.write(bytes(2**20))\n    held.madvise(mmap.MADV_DONTNEED)\ntime.sleep(5)",
+        "memory",
+        "--memory-mb",
+    ),
     "processes": (FORK.format(100, "pass", wait=5) + "time.sleep(5)", "limit", "24 processes and threads"),
     "threads": (
         "import threading, time\nfor _ in range(100): threading.Thread(target=time.sleep, args=(5,), daemon=True).start()\ntime.sleep(5)",
@@ -116,7 +121,7 @@ def test_time_is_up_whatever_the_script_does(machine, code):
 def test_output_keeps_its_head_and_tail(machine):
     code = "import sys\nfor stream in sys.stdout, sys.stderr:\n    print('head', 'x' * 10**6, 'tail', file=stream)\n'v' * 10**4"
     result = machine.execute(code, profile=machine.profile(LIMITS))
-    assert result.truncated == {"output": 10**6 + 11 - 4096, "stderr": 10**6 + 11 - 4096, "value": 10**4 + 2 - 4096}
+    assert result.truncated == {"output": 10**6 + 11 - 4096, "stderr": 10**6 + 11 - 4096, "value": 10**4 - 4096}
     assert result.output == result.stderr
     assert result.output.startswith("head x")
     assert result.output.endswith("x tail\n")

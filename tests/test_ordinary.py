@@ -20,6 +20,9 @@ SCRIPTS |= {
     "forked": "import os\nchild = os.fork()\nif child: os.wait()\nprint(bool(child))",
     "redirected": "import sys\nsys.stdout = open('out', 'w')\nprint('into a file')",
     "signal": "import os\nprint('before', flush=True)\nos.abort()",
+    "c_stream": "import ctypes\nctypes.CDLL(None).printf(b'from C')",
+    "temporary_file": "import tempfile\ndef cycle(): pass\nkept = tempfile.TemporaryDirectory(dir='.')\nopen(kept.name + '/a', 'w').close()",
+    "deep_expression": "print('ran')\n" + "+".join("1" * 1500),
     "neighbour": "import helper\nprint(helper.WORD)",
 }
 PROGRAM = 'print("é", len("""a\nb"""))\nraise ValueError("à")\n'
@@ -89,7 +92,7 @@ def test_text_is_never_decoded_twice(machine, start):
 
 @pytest.mark.parametrize("setup", [Setup(tier) for tier in TIERS], ids=str)
 def test_a_workspace_file_cannot_stand_in_for_toolcells_own(machine):
-    for module in ("json", "select", "traceback", "hermes_tools", "sitecustomize", "_toolcell_tools"):
+    for module in ("json", "select", "traceback", "hermes_tools", "script", "sitecustomize", "_toolcell_tools"):
         (machine.workspace / f"{module}.py").write_text("raise SystemExit('planted')")
     command = machine.command(
         "-c", "from hermes_tools import read_file\nread_file('none')", workspace=machine.workspace, tools="read_file"

@@ -106,6 +106,11 @@ def test_how_a_script_fails(box, code, kind, exit_code, error):
     assert (result.error_kind, result.exit_code, result.error[: len(error)]) == (kind, exit_code, error)
 
 
+def test_a_timeout_after_the_script_returned_shows_nothing_of_ours(box):
+    result = box.execute("import threading, time\nthreading.Thread(target=time.sleep, args=(30,)).start()", timeout=0.3)
+    assert (result.status, result.stderr) == ("timeout", "")
+
+
 def test_files_that_a_run_leaves(box):
     code = """
 import os, pathlib, matplotlib.pyplot as plt
@@ -146,6 +151,7 @@ def test_a_schema_comes_from_the_signature():
         c: Literal["x", "y"] = "x",
         d: "Unknown" = (),
         key=None,
+        **more,
     ):  # noqa: F821
         return [a, b, c, d, key]
 
@@ -158,6 +164,7 @@ def test_a_schema_comes_from_the_signature():
     }
     with Sandbox([tool]) as box:
         assert value_of(box.execute("from hermes_tools import find\nfind('a', [1])")) == ["a", [1], "x", [], "bound"]
+        assert "takes no argument 'key'" in box.execute("from hermes_tools import find\nfind('a', key='mine')").error
 
 
 @pytest.mark.parametrize(("kind", "error"), [("nan", "not JSON"), ("object", "not JSON"), ("huge", "message_mb")])

@@ -65,8 +65,8 @@ functions = [getattr(hermes_tools, name) for name in hermes_tools.__all__[6:]]
         result = box.execute(code)
     assert result.output == ""
     for name, ((called, arguments), documentation) in zip(names, value_of(result), strict=True):
-        first, second, *rest = keys[name]
-        assert (called, arguments) == (name, {first: 1, second: 1, **{key: key for key in rest}})
+        first, second, *_ = keys[name]
+        assert (called, arguments) == (name, {first: 1, second: 1})
         assert f"<{name}>".split() == documentation.split()[: len(f"<{name}>".split())]
 
 
@@ -96,9 +96,9 @@ def test_signature_and_documentation(box):
     ("call", "sent"),
     [
         ("get_user('u', 1, last=True)", {"from": 1}),
-        ("get_user(user_id='u', tags=None, note=None, last=True)", {"from": 5, "note": None}),
+        ("get_user(user_id='u', tags=None, note=None, last=True)", {"note": None}),
         ("get_user.map([{'user-id': 'u', 'from_': 2, 'last': True}])[0]", {"from": 2}),
-        ("await get_user.aio(__import__('pathlib').Path('u'), last=True)", {"from": 5}),
+        ("await get_user.aio(__import__('pathlib').Path('u'), last=True)", {}),
     ],
 )
 def test_arguments_go_by_the_schemas_names(box, call, sent):

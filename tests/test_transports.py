@@ -10,7 +10,7 @@ import threading
 import pytest
 from harness import value_of
 
-from toolcell import RefusedError, Sandbox
+from toolcell import RefusedError, Sandbox, Tool
 
 ROUTES = [
     ("namespaces", "uds"),
@@ -278,3 +278,9 @@ for sent in range(100):
     with Sandbox(profile=tmp_path / "profile.toml") as box:
         assert "timed out" in box.execute(code).error
         assert value_of(box.execute("1")) == 1
+
+
+def test_a_reply_with_no_room_names_the_limit(tmp_path):
+    (tmp_path / "profile.toml").write_text("[limits]\nscratch_mb = 1\n")
+    with Sandbox([Tool(lambda: "x" * (2 << 20), "large")], profile=tmp_path / "profile.toml", transport="file") as box:
+        assert "1 MiB scratch space limit" in box.execute("from hermes_tools import large\nlarge()", timeout=30).error

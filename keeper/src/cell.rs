@@ -199,7 +199,7 @@ fn build(keeper: &mut Keeper, user: User, control: OwnedFd, stdio: [OwnedFd; 3])
 fn furnish(plan: &Plan) -> Result<Vec<OwnedFd>> {
     let folder_flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     let folder = rustix::fs::open(&plan.private, folder_flags, Mode::empty()).step("open the private folder")?;
-    let mut names = vec![private::HOME, private::OUT, private::TMP];
+    let mut names = vec![private::HOME, private::LIB, private::OUT, private::TMP];
     names.extend(plan.listener.is_none().then_some(private::RPC));
     names.extend(plan.workspace.starts_with(&plan.private).then_some(private::WORKSPACE));
     names.extend((plan.tier == Tier::Landlock).then_some(private::SHM));

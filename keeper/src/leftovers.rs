@@ -4,26 +4,43 @@ use std::ffi::CString;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, CWD, Dir, Mode, OFlags, RenameFlags};
+use rustix::fs::{AtFlags, CWD, Dir, Mode, OFlags};
 use rustix::io::Errno;
 
 use crate::sys;
 
 /// Moves a forbidden path aside. It is kept, in case the host made it and not the cell.
 pub(crate) fn quarantine(path: &Path) -> Option<PathBuf> {
-    let (parent, name) = (sys::open_planned(path.parent()?).ok()?, path.file_name()?);
-    rustix::fs::statat(&parent, name, AtFlags::SYMLINK_NOFOLLOW).ok()?;
-    let mode = Mode::from_raw_mode(rustix::fs::fstat(&parent).ok()?.st_mode);
-    if !mode.contains(Mode::RWXU) {
-        let _ = rustix::fs::chmod(sys::path_of(&parent), mode | Mode::RWXU);
+    let allow = |folder: &Path, needed| {
+        let found = sys::open_planned(folder)?;
+        let mode = Mode::from_raw_mode(rustix::fs::fstat(&found)?.st_mode);
+        if !mode.contains(needed) {
+            let _ = rustix::fs::chmod(sys::path_of(&found), mode | needed);
+        }
+        rustix::io::Result::Ok(found)
+    };
+    match sys::open_planned(path) {
+        Err(Errno::NOENT) => return None,
+        // The cell may have barred the way to it.
+        _ => path
+            .ancestors()
+            .skip(1)
+            .collect::<Vec<_>>()
+            .into_iter()
+            .rev()
+            .for_each(|above| drop(allow(above, Mode::XUSR))),
     }
+    sys::open_planned(path).ok()?;
+    let (parent, name) = (allow(path.parent()?, Mode::RWXU).ok()?, path.file_name()?);
     (1..).find_map(|number| {
         let mut aside = name.to_owned();
         aside.push(format!(".blocked-{number}"));
-        match rustix::fs::renameat_with(&parent, name, &parent, &aside, RenameFlags::NOREPLACE) {
-            Err(Errno::EXIST) => None,
-            _ => Some(path.with_file_name(aside)),
-        }
+        // The cell is gone, so nothing takes the name between the look and the rename.
+        let is_free = rustix::fs::statat(&parent, &aside, AtFlags::SYMLINK_NOFOLLOW).is_err();
+        is_free.then(|| {
+            rustix::fs::renameat(&parent, name, &parent, &aside)
+                .map_or_else(|_| path.into(), |()| path.with_file_name(aside))
+        })
     })
 }
 

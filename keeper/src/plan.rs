@@ -8,6 +8,8 @@ use serde::{Deserialize, Serialize};
 /// The entries of a cell's private folder.
 pub mod private {
     pub const HOME: &str = "home";
+    /// What scripts import from.
+    pub const LIB: &str = "lib";
     pub const OUT: &str = "out";
     pub const RPC: &str = "rpc";
     pub const SHM: &str = "shm";

@@ -95,6 +95,35 @@ pub(crate) fn set_disposition(signal: libc::c_int, disposition: libc::sighandler
     unsafe { libc::signal(signal, disposition) };
 }
 
+/// Runs `work`, in which any system call that waits for long fails with EINTR.
+pub(crate) fn without_waiting<T>(work: impl FnOnce() -> T) -> T {
+    extern "C" fn interrupt(_: libc::c_int) {}
+    let every = |tv_usec| {
+        let period = libc::timeval { tv_sec: 0, tv_usec };
+        // SAFETY: it only reads the structure.
+        unsafe {
+            libc::syscall(
+                libc::SYS_setitimer,
+                libc::ITIMER_REAL,
+                &libc::itimerval { it_interval: period, it_value: period },
+                0usize,
+            )
+        };
+    };
+    // SAFETY: all zeros is a valid `sigaction`, one without SA_RESTART, and the handler does nothing.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        action.sa_sigaction = interrupt as extern "C" fn(_) as usize;
+        libc::sigaction(libc::SIGALRM, &action, ptr::null_mut());
+        libc::sigaddset(&mut action.sa_mask, libc::SIGALRM);
+        libc::sigprocmask(libc::SIG_UNBLOCK, &action.sa_mask, ptr::null_mut());
+    }
+    every(10_000);
+    let outcome = work();
+    every(0);
+    outcome
+}
+
 /// Blocks all signals, or none.
 pub(crate) fn block_signals(all: bool) {
     // SAFETY: the set is initialised before it is read.

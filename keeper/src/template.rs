@@ -57,9 +57,7 @@ pub unsafe extern "C" fn toolcell_fork_cells() {
     // SAFETY: the caller's promise.
     let server = unsafe { BorrowedFd::borrow_raw(CONTROL_FD) };
     sys::set_disposition(libc::SIGCHLD, libc::SIG_IGN);
-    if std::env::var_os("XT").is_none() {
-        use_huge_pages();
-    }
+    use_huge_pages();
     while let Ok(Some((tier, fds))) = wire::receive::<Tier>(server) {
         let Some(fds) = CellFds::from_received(fds) else { continue };
         // SAFETY: the caller's promise.

@@ -1,6 +1,6 @@
 //! Holds, by sampling, the limits for which the kernel has no mechanism on this machine.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fs::{self, Metadata};
 use std::ops::ControlFlow;
 use std::os::fd::OwnedFd;
@@ -34,7 +34,8 @@ pub(crate) fn sample(plan: &Plan) -> Result<Instant, Limit> {
         return Err(Limit::Tasks);
     }
     let (in_memory, on_disk) = nameless_files(&processes);
-    if memory && exceeds_memory(&processes, limits.memory_bytes.saturating_sub(in_memory)) {
+    if memory && exceeds_memory(&processes, limits.memory_bytes.saturating_sub(in_memory + shared_mappings(&processes)))
+    {
         return Err(Limit::Memory);
     }
     if scratch && on_disk.saturating_add(scratch_used(plan)) > limits.scratch_bytes {
@@ -53,9 +54,25 @@ fn exceeds_memory(processes: &[i32], limit: u64) -> bool {
     let resident = |pid| through_a_thread(pid, &|id| Some(tree::memory_of(id)?.resident)).unwrap_or(0);
     // Exact, but it walks page tables, so it only confirms what the cheap sum suggests.
     let share = |id, key| tree::field(id, "smaps_rollup", key)?.parse::<u64>().ok().map(|kib| kib * 1024);
-    let exact = |pid| through_a_thread(pid, &|id| Some(share(id, "Pss_Anon")? + share(id, "Pss_Shmem")?));
+    let exact = |pid| through_a_thread(pid, &|id| share(id, "Pss_Anon"));
     processes.iter().map(|&pid| resident(pid)).sum::<u64>() > limit
         && processes.iter().map(|&pid| exact(pid).unwrap_or_else(|| resident(pid))).sum::<u64>() > limit
+}
+
+/// Shared anonymous memory, by its full size, since its pages stay allocated when nobody has them resident.
+fn shared_mappings(processes: &[i32]) -> u64 {
+    let mut sizes = HashMap::new();
+    for maps in processes.iter().filter_map(|pid| fs::read(format!("/proc/{pid}/maps")).ok()) {
+        for line in String::from_utf8_lossy(&maps).lines().filter(|line| line.ends_with("/dev/zero (deleted)")) {
+            let number = |index| {
+                line.split([' ', '-']).nth(index).and_then(|hex| u64::from_str_radix(hex, 16).ok()).unwrap_or(0)
+            };
+            let inode = line.split_whitespace().nth(4).unwrap_or_default().to_owned();
+            let size = sizes.entry(inode).or_insert(0);
+            *size = number(1).saturating_sub(number(0)).max(*size);
+        }
+    }
+    sizes.values().sum()
 }
 
 /// The bytes in open files that have no name: those in memory, and those on disk.

@@ -51,7 +51,7 @@ pub struct Ending {
     pub killed_for: Option<Limit>,
     /// The limits that the cell ran into, whether or not it carried on.
     pub reached: Vec<Limit>,
-    /// Forbidden paths that the cell made, and the keeper renamed.
+    /// Where the forbidden paths that the cell made are now, after the keeper has renamed what it could.
     pub quarantined: Vec<PathBuf>,
 }
 

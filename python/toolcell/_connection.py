@@ -67,8 +67,9 @@ class Connection:
         self._input, self._output = server.input.fileno(), server.output.fileno()
         self._ids = itertools.count(1)
         self._write_lock = threading.Lock()
-        # Only the reader uses these two.
+        # Only the reader uses these three.
         self._chunks: list[bytes] = []
+        self._replies: deque[dict[str, Any]] = deque()
         self._has_answered = False
         # The lock guards all that follows.
         self._lock = threading.Lock()
@@ -160,22 +161,24 @@ class Connection:
     def _read(self) -> None:
         """Reads once, and hands on each message that is then complete."""
         chunks = self._chunks
-        if not chunks or (chunks[-1] and b"\n" not in chunks[-1]):
+        # Ctrl-C may have left the last reader's work half done.
+        if not self._replies and (not chunks or (chunks[-1] and b"\n" not in chunks[-1])):
             # In one step, so that Ctrl-C cannot come between reading the bytes and keeping them.
             chunks.extend(map(os.read, (self._output,), (_CHUNK_BYTES,)))
-        if not chunks[-1]:
+        if chunks and not chunks[-1]:
             self._end()
-        elif b"\n" in chunks[-1]:
+        elif chunks and b"\n" in chunks[-1]:
             lines, _, rest = b"".join(chunks).rpartition(b"\n")
             messages = _parse(lines.decode())
             with self._lock:
                 self._calls.extend([message for message in messages if "method" in message])
+                self._replies.extend([message for message in messages if "method" not in message])
                 chunks[:] = [rest] if rest else []
                 if self._calls and isinstance(self._reader, Request):
                     self._wake_if_needed()
-            for message in messages:
-                if "method" not in message:
-                    self._resolve(message)
+        while self._replies:
+            self._resolve(self._replies[0])
+            self._replies.popleft()
 
     def _resolve(self, reply: dict[str, Any]) -> None:
         self._has_answered = True

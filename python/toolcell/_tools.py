@@ -39,9 +39,9 @@ class Tool:
             )
         self.description = self.description or inspect.getdoc(inner) or ""
         self._positional: list[inspect.Parameter] = []
+        # What a partial has bound is the caller's choice, and not the script's to override.
+        bound = self._bound = self.function.keywords if isinstance(self.function, functools.partial) else {}
         if not self.input_schema:
-            # What a partial has bound is the caller's choice, and not the script's to override.
-            bound = self.function.keywords if isinstance(self.function, functools.partial) else {}
             parameters = [
                 found for found in inspect.signature(self.function).parameters.values() if found.name not in bound
             ]
@@ -49,6 +49,8 @@ class Tool:
             self._positional = [found for found in parameters if found.kind is found.POSITIONAL_ONLY]
 
     def __call__(self, arguments: dict[str, Any]) -> Any:
+        if self._bound and (fixed := self._bound.keys() & arguments.keys()):
+            raise TypeError(f"{self.name} takes no argument {fixed.pop()!r}")
         if not self._positional:
             return self.function(**arguments)
         return self.function(*[arguments.pop(found.name, found.default) for found in self._positional], **arguments)
@@ -67,8 +69,6 @@ def _object_schema(parameters: list[inspect.Parameter], scope: dict[str, Any]) -
                 schema["required"].append(parameter.name)
             elif _is_exact_in_json(default):
                 described["default"] = default
-                if default is not None and not _describes(described, default):
-                    del described["default"]
     return schema
 
 
@@ -76,16 +76,6 @@ def _is_exact_in_json(value: object) -> bool:
     if type(value) is int:
         return abs(value) <= sys.maxsize
     return math.isfinite(value) if type(value) is float else type(value) in _SIMPLE_TYPES
-
-
-def _describes(schema: dict[str, Any], value: object) -> bool:
-    """A default is sent like any argument, so one that belies its annotation is left to the function."""
-    if "anyOf" in schema:
-        return any(_describes(member, value) for member in schema["anyOf"])
-    kind = _SIMPLE_TYPES[type(value)]
-    return schema.get("type", kind) in (kind, "number" if kind == "integer" else kind) and value in schema.get(
-        "enum", [value]
-    )
 
 
 def _resolve(annotation: Any, scope: dict[str, Any]) -> Any:

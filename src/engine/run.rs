@@ -156,7 +156,7 @@ async fn supervise(
                 if view.entries.iter().any(|(_, access)| *access == Access::Write) {
                     match tokio::time::timeout(KILL_PATIENCE, keeper.stop()).await.ok().flatten() {
                         Some(ended) => ending = ended,
-                        None if view.absent.iter().any(|path| path.symlink_metadata().is_ok()) => continue,
+                        None if view.absent.iter().any(|path| !path.symlink_metadata().is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound)) => continue,
                         None => {}
                     }
                 }

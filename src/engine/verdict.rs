@@ -73,10 +73,8 @@ pub fn verdict(
         return Verdict { status, failure, exit_code };
     };
     let moved: Vec<_> = ending.quarantined.iter().map(|path| path.display().to_string()).collect();
-    let notice = format!(
-        "a file that the host would run or trust appeared during the run, and was renamed: {}",
-        moved.join(", ")
-    );
+    let notice =
+        format!("a file that the host would run or trust appeared during the run; it is now {}", moved.join(", "));
     match &mut failure {
         Some((_, text)) => *text = format!("{notice}\n{text}"),
         None => return Verdict { status: Status::Error, failure: Some((FailureKind::Limit, notice)), exit_code: 1 },

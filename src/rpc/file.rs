@@ -39,8 +39,12 @@ pub async fn serve(folder: OwnedFd, link: Arc<Link>, use_events: bool) {
                 let (folder, link) = (folder.clone(), link.clone());
                 calls.spawn(async move {
                     let reply = link.answer(message, admission).await;
-                    let staged = StagedFile::new(folder.try_clone().ok()?, Mode::RUSR | Mode::WUSR, &reply.line);
-                    staged.and_then(|staged| staged.commit(name.with_extension("res").as_os_str())).ok()
+                    let deliver = |line| {
+                        StagedFile::new(folder.try_clone()?, Mode::RUSR | Mode::WUSR, line)?
+                            .commit(name.with_extension("res").as_os_str())
+                    };
+                    // An empty reply says that there was no room for the real one.
+                    deliver(&reply.line).or_else(|_| deliver(b""))
                 });
             }
             while calls.try_join_next().is_some() {}

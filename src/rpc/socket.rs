@@ -54,7 +54,9 @@ impl Listener {
         let socket: OwnedFd = match self {
             Listener::Unix(listener, keeper) => {
                 let (stream, _) = listener.accept().await?;
-                if !stream.peer_cred()?.pid().is_some_and(|peer| toolcell_keeper::is_beneath(peer, *keeper)) {
+                // On an old kernel the keeper connects for its cell.
+                let is_the_cells = |peer| peer == *keeper || toolcell_keeper::is_beneath(peer, *keeper);
+                if !stream.peer_cred()?.pid().is_some_and(is_the_cells) {
                     return Ok(());
                 }
                 stream.into_std()?.into()

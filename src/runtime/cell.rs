@@ -30,7 +30,8 @@ use crate::tools::files::Workspace;
 use crate::util::{memory_file, open_beneath};
 use crate::{Error, Result};
 
-const BUILD_PATIENCE: Duration = Duration::from_secs(300);
+const BUILD_PATIENCE: Duration = Duration::from_secs(30);
+const START_PATIENCE: Duration = Duration::from_secs(300);
 /// Besides one for each process or thread: event loops, and connections that are closing.
 const SPARE_CONNECTIONS: usize = 64;
 
@@ -58,6 +59,7 @@ pub struct Cell {
     pub view: Arc<View>,
     orders: wakeups::Writer,
     stdin: Option<File>,
+    script: File,
     link: Arc<Link>,
     transport: Option<AbortOnDropHandle<()>>,
     factory: Arc<Factory>,
@@ -66,16 +68,6 @@ pub struct Cell {
 impl Cell {
     /// Returns once the cell is confined and waits for a script. If it `will_wait`, it rehearses first.
     pub(super) async fn build(
-        factory: Arc<Factory>,
-        view: Arc<View>,
-        workspace: Option<PathBuf>,
-        will_wait: bool,
-    ) -> Result<Cell> {
-        let building = Cell::build_unbounded(factory, view, workspace, will_wait);
-        tokio::time::timeout(BUILD_PATIENCE, building).await.context("build a cell")?
-    }
-
-    async fn build_unbounded(
         factory: Arc<Factory>,
         view: Arc<View>,
         workspace: Option<PathBuf>,
@@ -117,7 +109,7 @@ impl Cell {
             }
         }
 
-        let mut handles = match keeper.receive().await {
+        let mut handles = match tokio::time::timeout(BUILD_PATIENCE, keeper.receive()).await.context(WHAT)? {
             Some((Report::Ready, handles)) => handles.into_iter(),
             Some((Report::Failed(failure), _)) => return Err(failure.into()),
             _ => return Err(Error::internal("could not build a cell: its keeper died")),
@@ -137,8 +129,23 @@ impl Cell {
                 && reports.read_line(&mut String::new()).await.is_ok_and(|read| read > 0)
         };
         last_words(if merges_output { &stdout } else { &stderr }, is_ready).await?;
+        let script = create(&private, "script.py").context(WHAT)?;
         let workspace = Arc::new(Workspace::new(root, plan.workspace, view.clone(), &policy.profile));
-        Ok(Cell { keeper, reports, orders, stdout, stderr, workspace, private, view, stdin, link, transport, factory })
+        Ok(Cell {
+            keeper,
+            reports,
+            orders,
+            stdout,
+            stderr,
+            workspace,
+            private,
+            view,
+            stdin,
+            script,
+            link,
+            transport,
+            factory,
+        })
     }
 
     /// Has the cell compile the script, but not yet run it.
@@ -156,22 +163,15 @@ impl Cell {
             Marshal::Bool(script.wants_value),
             Marshal::Bytes(&compiled_stub),
         ]);
+        // First, since a warning from the compiler quotes it.
+        self.script.write_all(&script.source)?;
         self.orders.write_all(&order).await
     }
 
     /// Lets the offered script run. From here on, nothing that the cell says can be trusted.
     pub async fn begin(&mut self, script: &Script, stub: &Stub, broker: Arc<Broker>) -> io::Result<()> {
         self.link.attach(broker);
-        for (name, content) in [("script.py", &script.source[..]), ("hermes_tools.py", stub.source.as_bytes())] {
-            let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-            File::from(rustix::fs::openat(
-                &self.private,
-                name,
-                flags,
-                rustix::fs::Mode::RUSR | rustix::fs::Mode::WUSR,
-            )?)
-            .write_all(content)?;
-        }
+        create(&self.private, "lib/hermes_tools.py")?.write_all(stub.source.as_bytes())?;
         if let Some(stdin) = self.stdin.as_ref().filter(|_| !script.stdin.is_empty()) {
             stdin.write_all_at(&script.stdin, 0)?;
         }
@@ -214,10 +214,10 @@ impl Factory {
             Transport::File => None,
         };
         let mut plan = self.policy.plan(view, workspace, listener)?;
-        plan.files
-            .extend(CLIENT_MODULES.map(|(name, source)| (plan.private.join(format!("{name}.py")), source.into())));
+        let library = plan.private.join(private::LIB);
+        plan.files.extend(CLIENT_MODULES.map(|(name, source)| (library.join(format!("{name}.py")), source.into())));
         if self.template.is_none() {
-            let boot = plan.private.join("_toolcell_boot.py");
+            let boot = library.join("_toolcell_boot.py");
             plan.files.push((boot.clone(), BOOT.into()));
             let mut argv = vec![self.interpreter.folders.executable.clone().into(), boot.into()];
             argv.extend(self.interpreter.boot_arguments("_toolcell_runner", &self.settings.preload));
@@ -246,7 +246,8 @@ impl Factory {
         let mut variables = self.private_variables(plan);
         let named = variables.remove(OsStr::new("PYTHONPATH"));
         let named: Vec<_> = named.iter().flat_map(std::env::split_paths).collect();
-        let for_children = std::env::join_paths([&plan.private].into_iter().chain(&named)).unwrap_or_default();
+        let for_children =
+            std::env::join_paths([&plan.private.join(private::LIB)].into_iter().chain(&named)).unwrap_or_default();
         variables.extend([
             ("PYTHONPATH".into(), for_children),
             ("TOOLCELL_RPC".into(), address),
@@ -265,6 +266,12 @@ impl Factory {
             Marshal::Bool(expects_calls),
         ])
     }
+}
+
+/// Only for use before the script runs, while the private folder is as the keeper made it.
+fn create(private: &OwnedFd, path: &str) -> io::Result<File> {
+    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+    Ok(rustix::fs::openat(private, path, flags, rustix::fs::Mode::from_raw_mode(0o600))?.into())
 }
 
 /// The address that the script's stub uses, and the listener behind it, if that is a socket.
@@ -373,8 +380,15 @@ pub(super) async fn last_words(output: &OwnedFd, is_ready: impl Future<Output = 
         hear().await;
         std::future::pending().await
     };
-    if tokio::select! { is_ready = is_ready => is_ready, never = keep_hearing => never } {
-        return Ok(());
+    let is_ready = tokio::time::timeout(START_PATIENCE, is_ready);
+    match tokio::select! { is_ready = is_ready => is_ready, never = keep_hearing => never } {
+        Ok(true) => return Ok(()),
+        Ok(false) => {}
+        Err(_) => {
+            return Err(Error::invalid(format_args!(
+                "the interpreter was still starting or preloading after {START_PATIENCE:?}"
+            )));
+        }
     }
     // It may close its socket a moment before its last words are all written.
     let _ = tokio::time::timeout(Duration::from_secs(1), hear()).await;

@@ -3,7 +3,6 @@
 use std::os::fd::{AsFd, AsRawFd};
 use std::process::Stdio;
 use std::sync::{Arc, Weak};
-use std::time::Duration;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -21,7 +20,6 @@ use crate::util::memory_file;
 use crate::{Error, Result};
 
 const KEEPER_LIBRARY: &[u8] = include_bytes!(env!("TOOLCELL_KEEPER_LIBRARY"));
-const PRELOAD_PATIENCE: Duration = Duration::from_secs(300);
 
 /// Dropping it ends the template. Its cells live on.
 pub struct Template {
@@ -68,10 +66,7 @@ impl Template {
         let socket = pollable(socket).context(WHAT)?;
         let ready =
             socket.async_io(Interest::READABLE, || Ok(rustix::net::recv(&socket, &mut [0; 8], RecvFlags::empty())?.0));
-        let is_ready = async {
-            tokio::time::timeout(PRELOAD_PATIENCE, ready).await.is_ok_and(|read| read.is_ok_and(|bytes| bytes > 0))
-        };
-        last_words(&output, is_ready).await?;
+        last_words(&output, async { ready.await.is_ok_and(|bytes| bytes > 0) }).await?;
         tokio::spawn(async move { child.wait().await });
         Ok(Template { socket, tier: policy.tier, compiled_stubs: Mutex::default() })
     }

@@ -1,8 +1,11 @@
 //! Finds the files through which a repository makes git run a program.
 
 use std::fs;
+use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+
+use rustix::fs::{Mode, OFlags};
 
 use super::paths;
 use crate::util::{Stamp, read_regular};
@@ -21,52 +24,70 @@ pub struct Repositories {
 impl Repositories {
     /// Searches `tree`. `names` are the entries to protect in each folder where git keeps a repository.
     pub fn search(&mut self, tree: &Path, names: &[PathBuf]) {
-        self.add_store(tree, None, names, 0);
+        // A bare repository.
+        if tree.join("config").is_file()
+            && ["HEAD", "hooks"].iter().any(|name| tree.join(name).exists())
+            && tree.join("objects").is_dir()
+        {
+            self.add_store(tree, tree, names, 0);
+        }
         self.search_folder(tree, names, 0);
     }
 
     fn search_folder(&mut self, folder: &Path, names: &[PathBuf], depth: usize) {
         let inner = if depth < SEARCH_DEPTH { self.folders_in(folder) } else { Vec::new() };
         let dot_git = folder.join(".git");
-        match dot_git.symlink_metadata() {
-            Ok(found) if found.is_dir() => self.add_store(&dot_git, Some(folder), names, 0),
-            // A pointer to where the repository is kept.
-            Ok(_) => self.protected.push(dot_git),
-            Err(_) => {}
+        match dot_git.metadata() {
+            Ok(found) if found.is_dir() => self.add_store(&dot_git, folder, names, 0),
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            // A pointer to where the repository is kept, or a folder that cannot be looked into.
+            _ => {
+                if let Some(store) = self.read(folder, ".git").trim_end().strip_prefix("gitdir: ") {
+                    self.add_store(&folder.join(store), folder, names, 0);
+                }
+                self.protected.push(dot_git);
+            }
         }
         for inner in inner.iter().filter(|inner| !inner.ends_with(".git") && !inner.ends_with("node_modules")) {
             self.search_folder(inner, names, depth + 1);
         }
     }
 
-    fn add_store(&mut self, store: &Path, work_tree: Option<&Path>, names: &[PathBuf], depth: usize) {
-        if work_tree.is_none() && !store.join("HEAD").is_file() {
-            // A submodule's name may have several parts.
-            if (1..SUBMODULE_DEPTH).contains(&depth) {
-                self.folders_in(store).iter().for_each(|inner| self.add_store(inner, None, names, depth + 1));
-            }
-            return;
-        }
+    fn add_store(&mut self, store: &Path, work_tree: &Path, names: &[PathBuf], depth: usize) {
         self.protected.extend(names.iter().map(|name| store.join(name)));
-        let config = store.join("config");
-        self.consulted.push((config, Stamp::of(&store.join("config"))));
-        let text = fs::File::open(store)
-            .and_then(|store| read_regular(store, Path::new("config"), 1 << 20))
-            .unwrap_or_default();
-        for (key, value) in String::from_utf8_lossy(&text).lines().filter_map(|line| line.split_once('=')) {
+        for (key, value) in self.read(store, "config").lines().filter_map(|line| line.split_once('=')) {
             let base = match key.trim().to_ascii_lowercase().as_str() {
-                "hookspath" => work_tree.unwrap_or(store),
+                "hookspath" => work_tree,
                 "path" => store,
                 _ => continue,
             };
             let named = paths::expand(Path::new(value.trim().trim_matches('"'))).map(|path| base.join(path));
             self.protected.extend(named.filter(|path| path != base));
         }
-        if depth < SUBMODULE_DEPTH {
-            for inner in ["modules", "worktrees"].map(|name| self.folders_in(&store.join(name))).concat() {
-                self.add_store(&inner, None, names, depth + 1);
+        for name in ["modules", "worktrees"] {
+            self.add_stores_in(&store.join(name), names, depth);
+        }
+    }
+
+    fn add_stores_in(&mut self, folder: &Path, names: &[PathBuf], depth: usize) {
+        for inner in if depth < SUBMODULE_DEPTH { self.folders_in(folder) } else { Vec::new() } {
+            // By a file that is protected, so that no script can disguise one.
+            match names
+                .iter()
+                .any(|name| !inner.join(name).metadata().is_err_and(|error| error.kind() == ErrorKind::NotFound))
+            {
+                true => self.add_store(&inner, &inner, names, depth + 1),
+                // A submodule's name may have several parts.
+                false => self.add_stores_in(&inner, names, depth + 1),
             }
         }
+    }
+
+    fn read(&mut self, folder: &Path, name: &str) -> String {
+        self.consulted.push((folder.join(name), Stamp::of(&folder.join(name))));
+        let folder = rustix::fs::open(folder, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty());
+        let bytes = folder.ok().and_then(|folder| read_regular(folder, Path::new(name), 1 << 20).ok());
+        String::from_utf8_lossy(&bytes.unwrap_or_default()).into_owned()
     }
 
     fn folders_in(&mut self, folder: &Path) -> Vec<PathBuf> {
@@ -75,7 +96,15 @@ impl Repositories {
         if !folder.symlink_metadata().is_ok_and(|found| found.is_dir() && found.nlink() != 2) {
             return Vec::new();
         }
-        let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-        entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|entry| entry.path()).collect()
+        let Ok(entries) = fs::read_dir(folder) else {
+            // It may hold anything, and a script could give itself the right to look.
+            self.protected.push(folder.into());
+            return Vec::new();
+        };
+        entries
+            .flatten()
+            .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+            .map(|entry| entry.path())
+            .collect()
     }
 }

@@ -23,13 +23,15 @@ pub struct Resolved {
     /// Free of links. If the path does not exist, this ends at its first missing part.
     pub real: PathBuf,
     pub exists: bool,
+    /// `real` ends early, at a file or at a folder that the user may not enter. A script could change that.
+    pub is_barred: bool,
     /// Each link on the way, with its text.
     pub links: Vec<(PathBuf, PathBuf)>,
 }
 
 /// Follows an absolute path.
 pub fn resolve(path: &Path) -> io::Result<Resolved> {
-    let mut found = Resolved { real: "/".into(), exists: true, links: Vec::new() };
+    let mut found = Resolved { real: "/".into(), exists: true, is_barred: false, links: Vec::new() };
     follow(path, &mut found)?;
     Ok(found)
 }
@@ -37,7 +39,7 @@ pub fn resolve(path: &Path) -> io::Result<Resolved> {
 fn follow(path: &Path, found: &mut Resolved) -> io::Result<()> {
     for part in path.components() {
         match part {
-            _ if !found.exists => break,
+            _ if !found.exists || found.is_barred => break,
             Component::RootDir => found.real = "/".into(),
             Component::ParentDir => drop(found.real.pop()),
             Component::CurDir | Component::Prefix(_) => {}
@@ -52,6 +54,11 @@ fn follow(path: &Path, found: &mut Resolved) -> io::Result<()> {
                     }
                     Err(error) if error.kind() == io::ErrorKind::InvalidInput => {}
                     Err(error) if error.kind() == io::ErrorKind::NotFound => found.exists = false,
+                    Err(error)
+                        if matches!(error.kind(), io::ErrorKind::PermissionDenied | io::ErrorKind::NotADirectory) =>
+                    {
+                        found.is_barred = found.real.pop()
+                    }
                     Err(error) => return Err(error),
                 }
             }

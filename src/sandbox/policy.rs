@@ -107,7 +107,8 @@ impl Policy {
         let name = format!("toolcell-{}", random_hex::<6>());
         let private = match self.tier {
             Tier::Namespaces => PRIVATE.into(),
-            _ => temporary_root(view)?.join(&name),
+            Tier::Landlock => temporary_root(view)?.join(&name),
+            Tier::None => temporary_root(&View::default())?.join(&name),
         };
         let files = &self.profile.files;
         let needs = seccomp::Needs {
@@ -182,13 +183,17 @@ impl Policy {
     }
 }
 
-/// Where private folders go without a mount namespace: outside the view, or cells would share them.
+/// Where private folders go without a mount namespace. No cell may have it in view, or it would see the others'.
 fn temporary_root(view: &View) -> Result<PathBuf> {
-    let candidates = [std::env::temp_dir(), "/tmp".into(), "/var/tmp".into()];
-    let usable = |root: &PathBuf| view.access(root).is_none() && !root.starts_with("/dev/shm");
-    candidates.into_iter().filter_map(|root| root.canonicalize().ok()).find(usable).ok_or_else(|| {
-        Error::invalid(
-            "every temporary folder is open to scripts, so none can be private; set TMPDIR to one that is not",
-        )
-    })
+    // The supervisor gives /dev/shm another meaning.
+    let named = std::env::temp_dir().canonicalize().ok().filter(|root| !root.starts_with("/dev/shm"));
+    let root = named.unwrap_or_else(|| "/tmp".into());
+    match view.access(&root) {
+        None => Ok(root),
+        Some(_) => Err(Error::invalid(format_args!(
+            "{} holds each cell's private folder, so the landlock tier cannot open it to scripts; \
+             open a folder inside it, or set TMPDIR to another",
+            root.display()
+        ))),
+    }
 }

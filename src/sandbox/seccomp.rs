@@ -94,6 +94,8 @@ pub fn allow_list(tier: Tier) -> Filter {
         libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS,
     ];
     rules.deny(ENOTTY, "ioctl", [requests.map(|request| is_not(1, request as i32)).into()]);
+    // Accepted and ignored. Closing such a socket waits, and the cell can hand one to the server to close.
+    rules.deny(0, "setsockopt", [vec![is(1, libc::SOL_SOCKET), is(2, libc::SO_LINGER)]]);
     rules.deny(EAFNOSUPPORT, "socketpair", [vec![is_not(0, libc::AF_UNIX)]]);
     if tier == Tier::Namespaces {
         // TCP and UDP on the private loopback, and the netlink queries that find it.
@@ -193,10 +195,13 @@ fn close_landlock_gaps(rules: &mut Rules, needs: Needs) {
     // Enough to catch libc making semaphores and shared memory in /dev/shm.
     let mut opening = vec![libc::O_RDWR | libc::O_EXCL, libc::O_RDWR | libc::O_NOFOLLOW];
     rules.refer("link linkat unlink", ALWAYS);
-    rules.refer("unlinkat", [vec![is(0, libc::AT_FDCWD)]].into_iter().filter(|_| !needs.has_guarded_tree));
+    rules.refer("unlinkat", [vec![is(0, libc::AT_FDCWD)]]);
     if needs.has_guarded_tree {
         opening = vec![libc::O_WRONLY, libc::O_RDWR, libc::O_CREAT, libc::O_TRUNC];
-        rules.refer("creat mkdir mkdirat mknod mknodat symlink symlinkat rmdir rename renameat renameat2", ALWAYS);
+        rules.refer(
+            "creat mkdir mkdirat mknod mknodat symlink symlinkat rmdir unlinkat rename renameat renameat2",
+            ALWAYS,
+        );
     }
     rules.refer("open", opening.iter().map(|&flags| vec![has(1, flags)]));
     rules.refer("openat", opening.iter().map(|&flags| vec![has(2, flags)]));
@@ -323,6 +328,46 @@ fn pack(program: &[sock_filter]) -> Filter {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    /// What the kernel would answer to a call whose arguments are all zero.
+    fn evaluate(filter: &Filter, architecture: u32, number: u32) -> u32 {
+        let (mut at, mut held) = (0, 0);
+        loop {
+            let (code, k) = (filter[at] as u32 & 0xffff, (filter[at] >> 32) as u32);
+            let jump = |taken: bool| (filter[at] >> if taken { 16 } else { 24 }) as usize & 0xff;
+            at += 1 + match code {
+                libc::BPF_RET => return k,
+                0x20 | 0x54 => {
+                    held = if code == 0x54 {
+                        held & k
+                    } else {
+                        [number, architecture].get(k as usize / 4).copied().unwrap_or(0)
+                    };
+                    0
+                }
+                0x05 => k as usize,
+                0x15 => jump(held == k),
+                0x25 => jump(held > k),
+                0x35 => jump(held >= k),
+                _ => panic!("unknown instruction {code:#x}"),
+            };
+        }
+    }
+
+    #[test]
+    #[cfg(target_arch = "x86_64")]
+    fn only_listed_calls_pass_and_none_of_another_abi() {
+        const X86_64: u32 = 0xc000_003e;
+        const I386: u32 = 0x4000_0003;
+        const X32_BIT: u32 = 0x4000_0000;
+        let (filter, refused) = (allow_list(Tier::Namespaces), libc::SECCOMP_RET_ERRNO | ENOSYS as u32);
+        let listed: Vec<_> = TABLE.script.iter().chain(&TABLE.keeper).flat_map(|group| numbers(&group.calls)).collect();
+        for number in 0..1024 {
+            assert_eq!(evaluate(&filter, X86_64, number) != refused, listed.contains(&number.into()), "{number}");
+            assert_eq!(evaluate(&filter, X86_64, number | X32_BIT), refused);
+            assert_eq!(evaluate(&filter, I386, number), libc::SECCOMP_RET_KILL_PROCESS);
+        }
+    }
 
     #[test]
     fn every_listed_call_has_a_reason_and_exists() {

@@ -172,6 +172,9 @@ impl Identity {
 
 fn existing(path: &Path) -> std::io::Result<Resolved> {
     let found = paths::resolve(&std::path::absolute(path)?)?;
+    if found.is_barred {
+        path.metadata()?;
+    }
     if found.exists { Ok(found) } else { Err(rustix::io::Errno::NOENT.into()) }
 }
 

@@ -33,6 +33,6 @@ if __name__ == "__main__":
         worker.start()
         print(queue.get(), worker.join(), total.value)
     with multiprocessing.Manager() as manager, concurrent.futures.ProcessPoolExecutor(2) as executor:
-        print(list(manager.list(executor.map(abs, [-1, -2]))))
+        print(list(manager.list([*executor.map(abs, [-1, -2])])))
     block.close()
     block.unlink()

@@ -1,6 +1,4 @@
 import atexit
-import ctypes
-import gzip
 import logging.handlers
 import pickle
 import sys
@@ -26,6 +24,5 @@ weakref.finalize(late, print, "weakref")
 threading.Thread(target=late).start()
 logging.getLogger().addHandler(logging.handlers.MemoryHandler(9, target=logging.FileHandler("log")))
 logging.warning("buffered")
-ctypes.CDLL(None).printf(b"from C\n")
-sys.kept = gzip.GzipFile("held.gz", "wb", mtime=0)
+sys.kept = open("held", "wb")  # noqa: SIM115
 sys.kept.write(b"held by a module")

@@ -1,4 +1,5 @@
 import gzip
+import tempfile
 import zipfile
 
 
@@ -6,6 +7,12 @@ def cycle():
     return cycle
 
 
+class Holder:
+    file = open("attribute", "w")  # noqa: SIM115
+
+
+Holder.file.write("never closed")
+unfinished, temporary = (n for n in range(3)), tempfile.NamedTemporaryFile(dir=".")  # noqa: SIM115
 text = open("text", "w")  # noqa: SIM115
 text.write("never closed")
 packed = gzip.GzipFile("packed.gz", "wb", mtime=0)

@@ -184,6 +184,16 @@ impl Caller {
 }
 
 impl Lookup {
+    /// Follows the links in the last name, which may lead to a file that does not exist yet.
+    pub(super) fn follow_links(&mut self) {
+        const MAX_LINKS: usize = 40;
+        for _ in 0..MAX_LINKS {
+            let Ok(entry) = self.entry() else { return };
+            let Ok(target) = rustix::fs::readlinkat(&entry.folder, &entry.name, Vec::new()) else { return };
+            (self.base, self.path) = (Some(entry.folder), OsStr::from_bytes(target.as_bytes()).into());
+        }
+    }
+
     pub(super) fn is_empty(&self) -> bool {
         self.path.as_os_str().is_empty()
     }

@@ -129,7 +129,7 @@ impl Call<'_> {
 
     fn open(&self, at: At, flags: u64, mode: u64) -> Result<Answer> {
         let (flags, mode) = (OFlags::from_bits_retain(flags as u32), Mode::from_raw_mode(mode as u32));
-        let Ok(lookup) = self.caller.lookup(self.plan, at) else { return Ok(Answer::Continue) };
+        let Ok(mut lookup) = self.caller.lookup(self.plan, at) else { return Ok(Answer::Continue) };
         if flags.contains(OFlags::PATH) || !(lookup.redirected || self.plan.view.has_guarded_tree()) {
             return Ok(Answer::Continue);
         }
@@ -149,6 +149,7 @@ impl Call<'_> {
                 if flags.contains(OFlags::TMPFILE) { self.caller.with_umask(reopen)? } else { reopen()? }
             }
             Err(Errno::NOENT) if flags.contains(OFlags::CREATE) => {
+                lookup.follow_links();
                 let Some(entry) = lookup.entry().ok().filter(|entry| self.is_ours(&lookup, &entry.location)) else {
                     return Ok(Answer::Continue);
                 };

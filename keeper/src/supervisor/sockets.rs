@@ -90,15 +90,20 @@ impl Connecting {
         let fd = &self.socket.fd;
         let flags = rustix::fs::fcntl_getfl(fd)?;
         rustix::fs::fcntl_setfl(fd, flags | OFlags::NONBLOCK)?;
-        // SAFETY: the kernel reads only as many bytes as `address` holds.
-        let result = unsafe { libc::connect(fd.as_raw_fd(), self.address.as_ptr().cast(), self.address.len() as _) };
-        let result = sys::check(result.into()).map_err(errno);
+        // The cell shares that flag and could clear it again, to hang its keeper.
+        let result = sys::without_waiting(|| {
+            // SAFETY: the kernel reads only as many bytes as `address` holds.
+            let result =
+                unsafe { libc::connect(fd.as_raw_fd(), self.address.as_ptr().cast(), self.address.len() as _) };
+            sys::check(result.into()).map_err(errno)
+        });
         rustix::fs::fcntl_setfl(fd, flags)?;
         match result {
             Ok(_) => self.socket.hand_back(caller),
             Err(Errno::AGAIN | Errno::INPROGRESS | Errno::ALREADY) if !flags.contains(OFlags::NONBLOCK) => {
                 Ok(Answer::Later(self))
             }
+            Err(Errno::INTR) => Ok(Answer::Later(self)),
             Err(error) => Err(error),
         }
     }

@@ -1,6 +1,7 @@
 //! The `patch` tool. Every change is worked out and written aside before the first takes effect.
 
-use std::collections::HashSet;
+use std::collections::BTreeSet;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -31,6 +32,12 @@ struct Edit {
     after: Option<(Place, Vec<u8>)>,
 }
 
+impl Edit {
+    fn stays(&self) -> bool {
+        matches!((&self.before, &self.after), (Some((from, _)), Some((to, _))) if from.relative == to.relative)
+    }
+}
+
 #[derive(Default, Serialize)]
 struct Report {
     success: bool,
@@ -59,17 +66,11 @@ pub fn patch(workspace: &Workspace, arguments: Arguments) -> Outcome {
         _ => return Err("path, old_string and new_string are all needed, or else mode=\"patch\" and `patch`".into()),
     };
 
-    let (mut report, mut touched) = (Report { success: true, ..Report::default() }, HashSet::new());
+    let mut report = Report { success: true, ..Report::default() };
     let (mut staged, mut removed) = (Vec::new(), Vec::new());
-    for edit in edits {
-        let edit = edit?;
+    for edit in check_all(workspace, edits)? {
         let (from, to) = (edit.before.as_ref().map(|(place, _)| place), edit.after.as_ref().map(|(place, _)| place));
-        let stays = from.zip(to).is_some_and(|(from, to)| from.relative == to.relative);
-        if let Some(again) =
-            from.filter(|_| !stays).into_iter().chain(to).find(|place| !touched.insert(place.relative.clone()))
-        {
-            return Err(again.blame("the patch names it twice; put its hunks under one header"));
-        }
+        let stays = edit.stays();
         if let Some((to, content)) = &edit.after {
             staged.push(workspace.stage(to, content, from.unwrap_or(to))?);
             (if stays { &mut report.files_modified } else { &mut report.files_created }).push(workspace.full_path(to));
@@ -81,7 +82,7 @@ pub fn patch(workspace: &Workspace, arguments: Arguments) -> Outcome {
             report.files_deleted.push(workspace.full_path(&entry));
             removed.push(entry);
         }
-        report.resolved_path = to.map(|to| workspace.full_path(to)).filter(|_| touched.len() == 1);
+        report.resolved_path = to.map(|to| workspace.full_path(to)).filter(|_| staged.len() + removed.len() == 1);
         if report.diff.len() < MAX_DIFF_CHARACTERS {
             report.diff += &diff(&edit);
         }
@@ -90,6 +91,34 @@ pub fn patch(workspace: &Workspace, arguments: Arguments) -> Outcome {
     removed.iter().try_for_each(|place| workspace.remove(place))?;
     report.diff = crate::util::shorten(&report.diff, MAX_DIFF_CHARACTERS);
     reply(&report)
+}
+
+/// Works out every edit, and finds all that can be found wrong without touching the disk.
+fn check_all(workspace: &Workspace, edits: impl Iterator<Item = Result<Edit>>) -> Result<Vec<Edit>> {
+    let (mut checked, mut touched, mut bytes) = (Vec::new(), BTreeSet::new(), 0);
+    for edit in edits {
+        let edit = edit?;
+        for (place, content) in edit.before.iter().filter(|_| !edit.stays()).chain(&edit.after) {
+            workspace.check_writable(place)?;
+            let is_above_another = touched
+                .range::<PathBuf, _>(&place.relative..)
+                .next()
+                .is_some_and(|next: &PathBuf| next.starts_with(&place.relative));
+            if is_above_another || place.relative.ancestors().any(|above| touched.contains(above)) {
+                return Err(place.blame("the patch names it twice, or as both a file and a folder"));
+            }
+            touched.insert(place.relative.clone());
+            bytes += content.len();
+        }
+        if bytes > 2 * workspace.message_bytes {
+            return Err(format!(
+                "the files in one patch may hold {} MiB together",
+                (2 * workspace.message_bytes) >> 20
+            ));
+        }
+        checked.push(edit);
+    }
+    Ok(checked)
 }
 
 fn plan(workspace: &Workspace, change: Change) -> Result<Edit> {

@@ -76,7 +76,10 @@ pub fn search_files(workspace: &Workspace, arguments: Arguments) -> Outcome {
         let inside = path.strip_prefix(&start.relative).ok().filter(|_| is_folder).unwrap_or(path);
         globs.iter().all(|glob| !glob.matched(inside, false).is_ignore() || glob.matched(path, false).is_whitelist())
     };
-    let mut files = Walk::new(workspace, &start.relative, is_folder, arguments.all_files).filter(is_chosen);
+    let is_hidden = |part: &str| part.starts_with('.') && part != ".";
+    let names_hidden = name_glob.iter().chain(&arguments.file_glob).any(|glob| glob.split('/').any(is_hidden));
+    let mut files =
+        Walk::new(workspace, &start.relative, is_folder, arguments.all_files || names_hidden).filter(is_chosen);
 
     let mode = if by_name { "files_only" } else { arguments.output_mode.as_deref().unwrap_or("content") };
     let search = Search {
@@ -130,6 +133,7 @@ pub fn search_files(workspace: &Workspace, arguments: Arguments) -> Outcome {
 }
 
 fn compile_glob(glob: &str) -> Result<Override> {
+    let glob = glob.strip_prefix('.').filter(|rest| rest.starts_with('/')).unwrap_or(glob);
     OverrideBuilder::new("").add(glob).and_then(|builder| builder.build()).map_err(|error| error.to_string())
 }
 

@@ -35,8 +35,17 @@ pub fn parse(text: &str) -> Result<Vec<Change<'_>>, String> {
     if lines.next().is_none_or(|(_, line)| line.trim() != "*** Begin Patch") {
         return Err("the patch must start with `*** Begin Patch`".into());
     }
-    let mut changes = Vec::new();
+    let (mut changes, mut blank_lines) = (Vec::new(), 0);
     while let Some((number, line)) = lines.next() {
+        // Editors strip the space from an empty line of context. Before a header it is only spacing.
+        if line.is_empty() {
+            blank_lines += 1;
+            continue;
+        }
+        for _ in (0..std::mem::take(&mut blank_lines)).filter(|_| !line.starts_with("*** ") && !line.starts_with("@@"))
+        {
+            add_line(changes.last_mut(), "");
+        }
         let header = |name| line.strip_prefix(name).map(str::trim);
         if line.trim_end() == "*** End Patch" {
             return match lines.find(|(_, line)| !line.trim().is_empty()) {
@@ -68,7 +77,7 @@ fn add_line<'a>(change: Option<&mut Change<'a>>, line: &'a str) -> Option<()> {
                 *move_to = Some(path.trim());
                 return Some(());
             }
-            let anchor = line.strip_prefix("@@").map(|anchor| anchor.trim().trim_end_matches("@@").trim());
+            let anchor = line.strip_prefix("@@").map(without_line_numbers);
             if hunks.last().is_none_or(|last| anchor.is_some() && !last.lines.is_empty()) {
                 hunks.push(Hunk::default());
             }
@@ -77,7 +86,6 @@ fn add_line<'a>(change: Option<&mut Change<'a>>, line: &'a str) -> Option<()> {
                 (Some(anchor), _) => hunk.anchors.extend(Some(anchor).filter(|anchor| !anchor.is_empty())),
                 _ if line.trim_end() == "*** End of File" => hunk.ends_the_file = true,
                 (_, Some(&mark @ (b' ' | b'-' | b'+'))) => hunk.lines.push((mark, &line[1..])),
-                // Editors strip the space from an empty line of context.
                 (_, None) => hunk.lines.push((b' ', line)),
                 _ => return None,
             }
@@ -85,6 +93,13 @@ fn add_line<'a>(change: Option<&mut Change<'a>>, line: &'a str) -> Option<()> {
         _ => line.trim().is_empty().then_some(())?,
     }
     Some(())
+}
+
+/// An anchor's text, less the `-1,2 +1,2 @@` of a unified diff.
+fn without_line_numbers(anchor: &str) -> &str {
+    let is_numbers = |text: &str| text.bytes().all(|byte| byte.is_ascii_digit() || b" +-,".contains(&byte));
+    let text = anchor.split_once("@@").filter(|(numbers, _)| is_numbers(numbers)).map_or(anchor, |(_, text)| text);
+    text.trim().trim_end_matches("@@").trim()
 }
 
 /// Applies hunks in order. Kept lines keep their bytes, and new ones get their neighbours' line end.
@@ -156,15 +171,39 @@ impl Index {
         Some(self.starts.partition_point(|&start| start <= at) - 1)
     }
 
+    /// The one line, from `first` on, that is `anchor`, or else the one that holds it.
+    fn anchor(&self, anchor: &str, first: usize, is_inner: bool) -> Result<Option<usize>, String> {
+        let holding = || {
+            std::iter::successors(self.search(anchor.as_bytes(), first), |line| {
+                self.search(anchor.as_bytes(), line + 1)
+            })
+        };
+        let is_whole =
+            |&line: &usize| self.text[self.starts[line]..self.starts[line + 1]].trim_ascii() == anchor.as_bytes();
+        let mut found: Vec<_> = holding().filter(is_whole).take(2).collect();
+        if found.is_empty() {
+            found = holding().take(2).collect();
+        }
+        // After an outer anchor, the nearest is the one inside it.
+        match found.len() > 1 && !is_inner {
+            true => Err(format!(
+                "follows `{anchor}`, which is in several places; give the whole line, or an outer @@ line before it"
+            )),
+            false => Ok(found.first().copied()),
+        }
+    }
+
     fn find(&self, hunk: &Hunk, mut first: usize) -> Result<usize, String> {
         let line_count = self.starts.len() - 1;
         let mut anchored = None;
         for anchor in &hunk.anchors {
             let from = anchored.map_or(first, |line| line + 1);
-            first = self
-                .search(anchor.as_bytes(), from)
-                .ok_or_else(|| format!("follows `{anchor}`, which is not in the file"))?;
-            anchored = Some(first);
+            match self.anchor(anchor, from, anchored.is_some())? {
+                Some(line) => (first, anchored) = (line, Some(line)),
+                // An earlier hunk has passed it.
+                None if anchored.is_none() && self.search(anchor.as_bytes(), 0).is_some() => {}
+                None => return Err(format!("follows `{anchor}`, which is not in the file")),
+            }
         }
         let old: Vec<_> = hunk.lines.iter().filter(|(mark, _)| *mark != b'+').map(|(_, text)| *text).collect();
         if old.is_empty() {
@@ -206,6 +245,22 @@ mod tests {
         let second = "def a():\n    pass\ndef b():\n    1\n";
         assert_eq!(update(file, "@@ def b():\n-    pass\n+    1").unwrap(), second);
         assert_eq!(update(file, "-    pass\n+    1\n*** End of File").unwrap(), second);
+    }
+
+    #[test]
+    fn an_anchor_never_picks_one_of_several() {
+        let file = "class UserBase:\n    x = 1\nclass User:\n    x = 1\n";
+        assert!(update(file, "@@ class User\n-    x = 1\n+    x = 2").unwrap_err().contains("several places"));
+        assert!(
+            update(file, "@@ class User:\n-    x = 1\n+    x = 2").unwrap().ends_with("1\nclass User:\n    x = 2\n")
+        );
+    }
+
+    #[test]
+    fn reads_patches_as_models_write_them() {
+        let (file, edited) = ("class A:\n  a\n\n  b\n", "class A:\n  x\n\n  y\n");
+        assert_eq!(update(file, "@@ class A:\n-  a\n+  x\n\n@@ class A:\n-  b\n+  y\n").unwrap(), edited);
+        assert_eq!(update(file, "@@ -2,3 +2,3 @@\n-  a\n+  x\n\n-  b\n+  y").unwrap(), edited);
     }
 
     #[test]

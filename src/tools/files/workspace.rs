@@ -170,7 +170,9 @@ impl Workspace {
     /// Writes `content` beside `place`, with the mode and group that the file at `like` has, if any.
     pub(super) fn stage(&self, place: &Place, content: &[u8], like: &Place) -> Result<Staged> {
         self.check_writable(place)?;
-        if content.len() as u64 > self.file_bytes {
+        if place.given.ends_with('/') {
+            return Err(place.blame("it names a folder"));
+        } else if content.len() as u64 > self.file_bytes {
             return Err(place.blame("it would be larger than a file may be (file_mb in the profile)"));
         }
         let stage = || {
