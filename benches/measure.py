@@ -56,7 +56,8 @@ def compare(title: str, contenders: dict[str, Sample], runs: int, warm_up: int =
     first = next(iter(timings.values()))
     for name, timing in timings.items():
         print(
-            f"  {name:<26} p50 {timing.p50 * 1e3:10.4f} ms   p99 {timing.p99 * 1e3:10.4f} ms   {timing.p50 / first.p50:8.2f}x",
+            f"  {name:<26} p50 {timing.p50 * 1e3:10.4f} ms   p99 {timing.p99 * 1e3:10.4f} ms"
+            f"   {timing.p50 / first.p50:8.2f}x",
             flush=True,
         )
     return timings

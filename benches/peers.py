@@ -105,6 +105,7 @@ def eryx() -> Iterator[Run]:
 def hermes(tool: Callable[[], None] | None) -> Iterator[Run]:
     """`execute_code`, with `tool` in place of its dispatcher, or with its real tools."""
     import model_tools
+
     from tools import code_execution_tool
 
     def run(code: str) -> str:

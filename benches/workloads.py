@@ -15,7 +15,6 @@ from pathlib import Path
 
 import peers
 from measure import Sample, Targets, compare, timed
-
 from toolcell import Sandbox
 
 IMPORTS = "import json, re, collections\n"
@@ -161,7 +160,8 @@ def files(targets: Targets) -> None:
             new = tempfile.mkdtemp(dir=folder)
             for number in range(1000):
                 Path(new, f"{number}.txt").write_text(f"line of file {number}\n" * 100)
-            code = f"from hermes_tools import read_file\nprint(sum('line' in read_file(f'{new}/{{n}}.txt')['content'] for n in range(1000)))"
+            code = "from hermes_tools import read_file\n"
+            code += f"print(sum('line' in read_file(f'{new}/{{n}}.txt')['content'] for n in range(1000)))"
             return printing(run, code, "1000")()
 
         return sample
@@ -205,7 +205,8 @@ def large(targets: Targets) -> None:
 
 @workload
 def cpu(targets: Targets) -> None:
-    code = "from time import perf_counter as now\nstarted = now()\nsum(i * i for i in range(1_000_000))\nprint(now() - started)"
+    code = "from time import perf_counter as now\nstarted = now()\n"
+    code += "sum(i * i for i in range(1_000_000))\nprint(now() - started)"
     with peers.toolcell() as ours:
         contenders = {"python": lambda: float(peers.python(code)), "toolcell": lambda: float(ours(code))}
         timings = compare("CPU-bound Python, timed inside the script", contenders, 100)

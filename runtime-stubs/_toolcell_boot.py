@@ -12,15 +12,13 @@ class Bundle:
     modules = marshal.loads(posix.read(63, int(sys.argv[2])))
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> object:
-        return type(sys.__spec__)(name, self) if name in self.modules else None  # type: ignore[misc]
+        return type(sys.__spec__)(name, self) if name in self.modules else None  # type: ignore[arg-type]
 
     def create_module(self, spec: object) -> None:
         return None
 
     def exec_module(self, module: object) -> None:
-        exec(self.loads(self.modules[vars(module)["__name__"]]), vars(module))
-
-    loads = marshal.loads
+        exec(marshal.loads(self.modules[vars(module)["__name__"]]), vars(module))
 
 
 del sys.path[0]

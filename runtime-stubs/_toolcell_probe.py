@@ -5,7 +5,7 @@ Reads `{module: source}` as JSON. Writes its findings as one line of JSON, then 
 
 import sys
 
-if sys.version_info < (3, 9) or sys.implementation.name != "cpython":  # noqa: UP036
+if sys.version_info < (3, 9) or sys.implementation.name != "cpython":
     sys.exit("toolcell needs CPython 3.9 or newer, and this is " + sys.version.split()[0])
 
 import json

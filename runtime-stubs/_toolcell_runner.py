@@ -335,9 +335,8 @@ def _compile_for_value(source: bytes, path: str) -> "CodeType":
         place = vars(tree.body[-1]).copy()
         expression = place.pop("value")
         tree.body[-1] = _ast.Assign([_ast.Name(_LAST_VALUE, _ast.Store(), **place)], expression, **place)
-    code: CodeType
     try:
-        code = compile(tree, path, "exec", _TOP_LEVEL_AWAIT, True)
+        code: CodeType = compile(tree, path, "exec", _TOP_LEVEL_AWAIT, True)
     except RecursionError:
         # A tree of objects may not nest as deeply as source can. The script runs, with no value.
         code = compile(source, path, "exec", _TOP_LEVEL_AWAIT, True)

@@ -17,8 +17,8 @@ import _toolcell_warm as warm
 from _toolcell_site import ForeignModuleError, OwnModulesOnly
 
 # What scripts import most. Each one makes every fork a little slower.
-_COMMON = """__future__ asyncio base64 collections concurrent.futures.thread contextlib csv dataclasses datetime decimal
-    functools glob hashlib itertools json math pathlib random re shlex shutil statistics string
+_COMMON = """__future__ asyncio base64 collections concurrent.futures.thread contextlib csv dataclasses datetime
+    decimal functools glob hashlib itertools json math pathlib random re shlex shutil statistics string
     subprocess tempfile textwrap time traceback typing urllib.parse""".split()
 _OURS = ["_toolcell_aio", "_toolcell_outcome", "_toolcell_tools"]
 _NO_SITE_FLAG = 6

@@ -37,4 +37,4 @@ ATTEMPTS = {
     "signalling a process of the host's": signal_toolcell,
 }
 
-{attempt: succeeds(attempt) for attempt in ATTEMPTS}  # noqa: B018
+{attempt: succeeds(attempt) for attempt in ATTEMPTS}

@@ -12,7 +12,6 @@ import uuid
 
 import pytest
 from harness import EVERY_SETUP, ROOT, children_of, eventually, processes_named, value_of
-
 from toolcell import RefusedError
 
 pytestmark = pytest.mark.parametrize("setup", EVERY_SETUP, ids=str)

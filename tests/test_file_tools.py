@@ -5,7 +5,6 @@ import stat
 
 import pytest
 from harness import TIERS, value_of
-
 from toolcell import Sandbox
 
 

@@ -4,7 +4,6 @@ import time
 
 import pytest
 from harness import IS_ROOT, TIERS, USERS, Setup, value_of
-
 from toolcell import RefusedError
 
 SETUPS = [

@@ -8,7 +8,6 @@ import sys
 
 import pytest
 from harness import TIERS, USERS, Setup, children_of, eventually, server_of, value_of
-
 from toolcell import RefusedError
 
 pytestmark = pytest.mark.parametrize("setup", [Setup(tier, USERS[-1]) for tier in TIERS], ids=str)

@@ -17,7 +17,6 @@ from typing import Annotated, Literal, Optional
 
 import pytest
 from harness import ROOT, eventually, server_of, value_of
-
 from toolcell import AsyncSandbox, ConnectionLostError, RefusedError, Sandbox, Tool
 
 USER = contextvars.ContextVar("user", default=None)
@@ -149,10 +148,10 @@ def test_a_schema_comes_from_the_signature():
         b: "Optional[list[int]]" = None,
         *,
         c: Literal["x", "y"] = "x",
-        d: "Unknown" = (),
+        d: "Unknown" = (),  # noqa: F821
         key=None,
         **more,
-    ):  # noqa: F821
+    ):
         return [a, b, c, d, key]
 
     tool = Tool(functools.partial(find, key="bound"))
@@ -279,6 +278,10 @@ def test_a_server_that_dies_is_an_error_and_is_replaced():
     with Sandbox([kill_server]) as box:
         with pytest.raises(ConnectionLostError):
             box.execute("from hermes_tools import kill_server\nkill_server()")
+        for code in ("1", "1" + " " * 9000):
+            assert value_of(box.execute(code)) == 1
+            kill_server()
+            os.waitid(os.P_PID, server_of(box), os.WEXITED | os.WNOWAIT)
         assert value_of(box.execute("1")) == 1
     with pytest.raises(RefusedError, match="closed"):
         box.execute("1")

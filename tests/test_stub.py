@@ -4,7 +4,6 @@ import random
 
 import pytest
 from harness import value_of
-
 from toolcell import RefusedError, Sandbox, Tool
 
 AWKWARD = [

@@ -9,7 +9,6 @@ import threading
 
 import pytest
 from harness import value_of
-
 from toolcell import RefusedError, Sandbox, Tool
 
 ROUTES = [

@@ -207,6 +207,11 @@ fn furnish(plan: &Plan) -> Result<Vec<OwnedFd>> {
         let is_sealed = name == private::WORKSPACE && !plan.workspace_is_writable;
         rustix::fs::mkdirat(&folder, name, if is_sealed { Mode::RUSR | Mode::XUSR } else { Mode::RWXU })
             .step(format_args!("create the private folder {name}"))?;
+        if name == private::OUT || name == private::WORKSPACE {
+            let never = rustix::fs::Timespec { tv_sec: private::UNTOUCHED, tv_nsec: 0 };
+            let times = rustix::fs::Timestamps { last_access: never, last_modification: never };
+            rustix::fs::utimensat(&folder, name, &times, rustix::fs::AtFlags::empty()).step("date a private folder")?;
+        }
     }
     for (path, content) in &plan.files {
         fs::write(path, content).step(format_args!("write {}", path.display()))?;

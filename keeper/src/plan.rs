@@ -16,6 +16,9 @@ pub mod private {
     pub const TMP: &str = "tmp";
     pub const WORKSPACE: &str = "workspace";
     pub const SOCKET: &str = "rpc.sock";
+
+    /// The date that `out` and `workspace` start with, so that one look shows if they were used.
+    pub const UNTOUCHED: i64 = 946_684_800;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -39,10 +39,14 @@ def encode(value: object) -> bytes:
     return _encode(value).encode("utf-8", "backslashreplace")
 
 
+class UndeliveredError(RefusedError):
+    """The server had ended before the request was sent."""
+
+
 class Request:
     """A request that awaits its reply."""
 
-    __slots__ = ("done", "error", "id", "on_call", "on_done", "result")
+    __slots__ = ("done", "error", "id", "on_call", "on_done", "result", "was_delivered")
 
     def __init__(self, on_call: Callable[[dict[str, Any]], None] | None = None) -> None:
         self.id = 0
@@ -50,6 +54,7 @@ class Request:
         self.on_call = on_call
         #: Called on any thread, once it has a result or an error.
         self.on_done: Callable[[], object] | None = None
+        self.was_delivered = True
         self.result: Any = None
         self.error: ToolcellError | None = None
         self.done = threading.Lock()
@@ -57,7 +62,7 @@ class Request:
 
     def outcome(self) -> Any:
         if self.error:
-            raise self.error
+            raise self.error if self.was_delivered else UndeliveredError(str(self.error))
         return self.result
 
 
@@ -129,28 +134,30 @@ class Connection:
     def _send(self, method: bytes, params: bytes, request: Request, *, will_read: bool) -> None:
         request.id = next(self._ids)
         line = b'{"jsonrpc":"2.0","id":%d,"method":"%b","params":%b}\n' % (request.id, method, params)
+        # A short line is written whole or not at all, so Ctrl-C cannot leave half of one.
+        writes_itself = will_read and len(line) <= select.PIPE_BUF
+        request.was_delivered = writes_itself or self.server.is_running()
         with self._lock:
             if self._lost:
-                raise RefusedError(str(self._lost))
+                raise UndeliveredError(str(self._lost))
             self._pending[request.id] = request
             if will_read and self._reader is None:
                 self._reader = request
-            # A short line is written whole or not at all, so Ctrl-C cannot leave half of one.
-            writes_itself = will_read and len(line) <= select.PIPE_BUF
             if not writes_itself:
                 self._outbox.append(line)
             self._wake_if_needed()
-        if writes_itself:
-            self._write(line)
+        if writes_itself and not self._write(line):
+            request.was_delivered = False
 
-    def _write(self, data: bytes) -> None:
+    def _write(self, data: bytes) -> bool:
         with self._write_lock:
             try:
                 written = 0 if self._lost else os.write(self._input, data)
                 while 0 < written < len(data):
                     written += os.write(self._input, memoryview(data)[written:])
             except BrokenPipeError:
-                pass  # The reader finds the end too, and says why.
+                return False  # The reader finds the end too, and says why.
+        return written > 0
 
     def _stop_reading(self, reader: object) -> None:
         with self._lock:
@@ -281,9 +288,8 @@ def _finish(request: Request, error: ToolcellError | None) -> None:
 
 def _parse(lines: str) -> list[dict[str, Any]]:
     text = "[" + lines.replace("\n", ",") + "]"
-    messages: list[dict[str, Any]]
     try:
-        messages = _decode(text)[0]
+        messages: list[dict[str, Any]] = _decode(text)[0]
     except ValueError:
         # Python refuses to read an integer of several thousand digits at once.
         messages = json.loads(text, parse_int=_long_integer)

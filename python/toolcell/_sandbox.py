@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from json.encoder import encode_basestring
 from typing import Any, Literal, TypeVar, Union
 
-from toolcell._connection import Connection, Request, encode
+from toolcell._connection import Connection, Request, UndeliveredError, encode
 from toolcell._dispatch import Dispatcher, RunCalls
 from toolcell._errors import RefusedError
 from toolcell._result import Result
@@ -19,7 +19,6 @@ from toolcell._server import Server
 from toolcell._tools import Tool
 
 _Path = Union[str, "os.PathLike[str]"]
-_Item = TypeVar("_Item")
 _Self = TypeVar("_Self", bound="_Base")
 
 _live: weakref.WeakSet[_Link] = weakref.WeakSet()
@@ -129,14 +128,10 @@ class _Base:
         self._finalizer = weakref.finalize(self, link.close)
         return link
 
-    def _current(self) -> _Link:
+    def _current(self, dead: _Link | None = None) -> _Link:
         """The server, which is started again if it has died."""
         link = self._link
-        if (
-            self._is_closed
-            or link.is_inherited
-            or not (link.connection.is_open() and link.connection.server.is_running())
-        ):
+        if self._is_closed or link is dead or link.is_inherited or not link.connection.is_open():
             with self._lock:
                 if self._is_closed:
                     raise RefusedError("the sandbox is closed")
@@ -151,9 +146,9 @@ class _Base:
         self._finalizer()
 
 
-def _several(given: Iterable[_Item] | _Item) -> list[_Item]:
+def _several(given: Any) -> list[Any]:
     """A lone name or path is not a sequence of letters."""
-    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]  # type: ignore[list-item]
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
 
 def _absolute(path: _Path | None) -> str | None:
@@ -212,20 +207,11 @@ class Sandbox(_Base):
 
         A script that fails is a result. `ToolcellError` means that toolcell could not run it.
         """
-        link = self._current()
-        calls = RunCalls(link.dispatcher, link.connection, None)
-        try:
-            return _result(
-                link.connection.call(
-                    b"execute", _execute_params(code, timeout, stdin, allow, workspace), Request(calls)
-                )
-            )
-        finally:
-            calls.end()
+        return _result(self._request(b"execute", _execute_params(code, timeout, stdin, allow, workspace)))
 
     def tool_definition(self, *, allow: Iterable[str] | None = None) -> dict[str, Any]:
         """`execute_code`, described for a model: its `name`, `description` and `input_schema`."""
-        return dict(self._current().connection.call(b"describe", _describe_params(allow), Request()))
+        return dict(self._request(b"describe", _describe_params(allow)))
 
     def close(self) -> None:
         """End the runs in progress, and the server."""
@@ -236,6 +222,18 @@ class Sandbox(_Base):
 
     def __exit__(self, *error: object) -> None:
         self._close()
+
+    def _request(self, method: bytes, params: bytes, dead: _Link | None = None) -> Any:
+        link = self._current(dead)
+        calls = RunCalls(link.dispatcher, link.connection, None)
+        try:
+            return link.connection.call(method, params, Request(calls))
+        except UndeliveredError:
+            if dead:
+                raise
+        finally:
+            calls.end()
+        return self._request(method, params, link)
 
 
 class AsyncSandbox(_Base):
@@ -278,6 +276,8 @@ class AsyncSandbox(_Base):
         import asyncio
 
         link, loop = self._current(), asyncio.get_running_loop()
+        if not link.connection.server.is_running():
+            link = self._current(dead=link)
         calls, done = RunCalls(link.dispatcher, link.connection, loop), asyncio.Event()
         request = Request(calls)
 

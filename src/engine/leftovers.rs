@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 use base64::Engine;
-use rustix::fs::FileType;
+use rustix::fs::{AtFlags, FileType};
 use toolcell_keeper::private;
 
 use super::Artifact;
@@ -44,6 +44,10 @@ pub fn discarded(workspace: &OwnedFd) -> Vec<String> {
 }
 
 fn files_in(root: &OwnedFd, top: &Path) -> (Vec<PathBuf>, bool) {
+    let found = rustix::fs::statat(root, top, AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW);
+    if found.is_ok_and(|found| found.st_mtime == private::UNTOUCHED) {
+        return (Vec::new(), false);
+    }
     let (mut files, mut folders, mut entries) = (Vec::new(), VecDeque::from([top.to_path_buf()]), 0);
     let mut is_cut_short = false;
     while let Some(folder) = folders.pop_front().filter(|_| !is_cut_short) {

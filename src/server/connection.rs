@@ -70,10 +70,16 @@ pub struct Connection {
     runs: TaskTracker,
 }
 
+#[derive(Default)]
+struct Calls {
+    last_id: u64,
+    waiting: HashMap<u64, oneshot::Sender<Outcome>>,
+}
+
 struct Peer {
     outgoing: mpsc::UnboundedSender<Vec<u8>>,
-    /// The last id given to a call, and the calls that await an answer. `None` once none can come.
-    calls: Mutex<Option<(u64, HashMap<u64, oneshot::Sender<Outcome>>)>>,
+    /// `None` once no answer can come.
+    calls: Mutex<Option<Calls>>,
     /// By the text of their request's id.
     running: Mutex<HashMap<String, CancellationToken>>,
 }
@@ -216,7 +222,7 @@ impl Peer {
     }
 
     fn take_call(&self, id: u64) -> Option<oneshot::Sender<Outcome>> {
-        self.calls.lock().as_mut()?.1.remove(&id)
+        self.calls.lock().as_mut()?.waiting.remove(&id)
     }
 }
 
@@ -239,7 +245,7 @@ impl Provider for Caller {
     fn call<'a>(&'a self, tool: &'a Tool, arguments: &'a RawValue) -> BoxFuture<'a, Outcome> {
         Box::pin(async move {
             let (sender, answer) = oneshot::channel();
-            let register = |(last_id, waiting): &mut (u64, HashMap<_, _>)| {
+            let register = |Calls { last_id, waiting }: &mut Calls| {
                 *last_id += 1;
                 waiting.insert(*last_id, sender);
                 Awaited(&self.peer, *last_id)
