@@ -312,7 +312,9 @@ def _load_stub(compiled: bytes, private: str) -> None:
 
 def _receive() -> "Any":
     """One message, and not a byte of the next."""
-    missing = int.from_bytes(os.read(CONTROL, 4) or os._exit(0), "little")
+    while not (missing := int.from_bytes(os.read(CONTROL, 4) or os._exit(0), "little")):
+        # An empty one says that a script is on its way. After a pause the compiler has left the caches.
+        compile(b"print(1)", "", "exec", _TOP_LEVEL_AWAIT, True)
     parts = []
     while missing:
         parts.append(os.read(CONTROL, min(missing, 1 << 20)) or os._exit(0))

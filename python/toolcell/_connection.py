@@ -26,7 +26,7 @@ _CHUNK_BYTES = 1 << 16
 # A tool whose last call took less than this is run without waking another worker to read meanwhile.
 _QUICK_SECONDS = 0.0002
 # If it is slow after all, other messages wait this long.
-_STANDBY_SECONDS = 0.002
+_STANDBY_SECONDS = 0.005
 # After this many reads a run is making call after call, and workers had better read for themselves.
 _READS_BY_CALLER = 4
 _TYPICAL_REPLY = '{"id":1,"result":{"output":"1\\n","value":null,"duration_seconds":0.1,"artifacts":[]}}'
@@ -90,6 +90,11 @@ class Connection:
 
     def is_open(self) -> bool:
         return self._lost is None
+
+    def announce(self) -> None:
+        """Sends a space ahead of a request, so that the server and a cell wake while it is being made."""
+        if not self._pending:
+            self._write(b" ")
 
     def call(self, method: bytes, params: bytes, request: Request) -> Any:
         """Sends a request and waits for its result. An exception such as Ctrl-C's cancels it."""

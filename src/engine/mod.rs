@@ -155,6 +155,11 @@ impl Engine {
         self.runtime.interpreter()
     }
 
+    /// A request is probably about to come, so the cell that would take it gets ready.
+    pub fn anticipate(&self) {
+        self.runtime.anticipate();
+    }
+
     /// Runs a script in a new cell. An error means that the script did not start.
     pub async fn execute(&self, request: Request) -> Result<RunResult> {
         let timeout = self.timeout(request.timeout_seconds)?;

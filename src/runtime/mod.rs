@@ -113,6 +113,10 @@ impl Runtime {
         Err(failure)
     }
 
+    pub fn anticipate(&self) {
+        self.pools.lock().rouse_next();
+    }
+
     async fn renew(&self, stale: &Arc<Pools>) -> Result<()> {
         let _turn = self.renewing.lock().await;
         if Arc::ptr_eq(&self.pools.lock(), stale) {

@@ -13,6 +13,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::message::{self, Incoming, ToolCall};
+use super::vigil::Vigil;
 use crate::broker::{Allowlist, BoxFuture, Outcome, Provider, Tool};
 use crate::engine::{Engine, Request, Script, source_of_text};
 use crate::error::Context;
@@ -77,6 +78,7 @@ struct Calls {
 }
 
 struct Peer {
+    vigil: Vigil,
     outgoing: mpsc::UnboundedSender<Vec<u8>>,
     /// `None` once no answer can come.
     calls: Mutex<Option<Calls>>,
@@ -86,8 +88,21 @@ struct Peer {
 
 impl Connection {
     pub fn new(engine: Arc<Engine>, outgoing: mpsc::UnboundedSender<Vec<u8>>) -> Self {
-        let peer = Arc::new(Peer { outgoing, calls: Mutex::new(Some(Default::default())), running: Mutex::default() });
+        let peer = Arc::new(Peer {
+            vigil: Vigil::new(),
+            outgoing,
+            calls: Mutex::new(Some(Default::default())),
+            running: Mutex::default(),
+        });
         Connection { engine, peer, standing_tools: Vec::new(), allowlists: HashMap::new(), runs: TaskTracker::new() }
+    }
+
+    /// Input has arrived, and is not yet parsed. With nothing running, it is most likely a script.
+    pub fn anticipate(&self) {
+        if self.runs.is_empty() {
+            self.engine.anticipate();
+            self.peer.vigil.keep();
+        }
     }
 
     pub fn receive(&mut self, frame: &Frame) {
@@ -102,6 +117,7 @@ impl Connection {
             Incoming::Response { id, outcome } => {
                 if let Some(waiting) = self.peer.take_call(id) {
                     let _ = waiting.send(outcome);
+                    self.peer.expect_more();
                 }
             }
             Incoming::Invalid(line) => self.peer.send(line),
@@ -221,6 +237,13 @@ impl Peer {
         let _ = self.outgoing.send(line);
     }
 
+    /// With several runs the cores have better things to do.
+    fn expect_more(&self) {
+        if self.running.lock().len() == 1 {
+            self.vigil.keep();
+        }
+    }
+
     fn take_call(&self, id: u64) -> Option<oneshot::Sender<Outcome>> {
         self.calls.lock().as_mut()?.waiting.remove(&id)
     }
@@ -255,6 +278,7 @@ impl Provider for Caller {
                 awaited.1,
                 ToolCall { name: &tool.spec.name, request: &self.request, arguments },
             ));
+            self.peer.expect_more();
             answer.await.map_err(|_| HUNG_UP)?
         })
     }

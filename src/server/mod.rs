@@ -3,3 +3,4 @@
 mod connection;
 pub mod message;
 pub mod stdio;
+mod vigil;
