@@ -58,7 +58,6 @@ class Shortcut:
     """What a forked cell needs to end a run without the interpreter's slow shutdown."""
 
     def __init__(self, flush_c_streams: "Callable[[], object]", has_preloads: bool) -> None:
-        import logging
         import resource
         import types
 
@@ -67,9 +66,11 @@ class Shortcut:
         self._usage = resource.getrusage
         self._has_preloads = has_preloads
         self._module_count = len(_modules)
-        # Called by hand instead, and only if a script has added a handler.
-        atexit.unregister(logging.shutdown)
-        self._handlers = vars(logging)["_handlerList"]
+        self._handlers = []
+        if logging := _modules.get("logging"):
+            # Called by hand instead, and only if a script has added a handler.
+            atexit.unregister(logging.shutdown)
+            self._handlers = logging._handlerList
         self._handler_count = len(self._handlers)
         loader = _modules["_frozen_importlib_external"].SourceFileLoader
         self._function = types.FunctionType
@@ -78,7 +79,7 @@ class Shortcut:
 
     def finish(self, run: "_Run") -> bool:
         """Does the part of a shutdown that a script can notice. False if a full one is needed."""
-        if _thread._count():
+        if _thread._count() and "threading" in _modules:
             _modules["threading"]._shutdown()
         if not run.is_rehearsal:
             atexit._run_exitfuncs()
@@ -312,9 +313,7 @@ def _load_stub(compiled: bytes, private: str) -> None:
 
 def _receive() -> "Any":
     """One message, and not a byte of the next."""
-    while not (missing := int.from_bytes(os.read(CONTROL, 4) or os._exit(0), "little")):
-        # An empty one says that a script is on its way. After a pause the compiler has left the caches.
-        compile(b"print(1)", "", "exec", _TOP_LEVEL_AWAIT, True)
+    missing = int.from_bytes(os.read(CONTROL, 4) or os._exit(0), "little")
     parts = []
     while missing:
         parts.append(os.read(CONTROL, min(missing, 1 << 20)) or os._exit(0))

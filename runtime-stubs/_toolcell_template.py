@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
+import _socket
 import ctypes
 import functools
 import gc
 import os
-import signal
 import site
-import socket
 import sys
 import warnings
 
@@ -16,20 +15,16 @@ import _toolcell_runner as runner
 import _toolcell_warm as warm
 from _toolcell_site import ForeignModuleError, OwnModulesOnly
 
-# What scripts import most. Each one makes every fork a little slower.
-_COMMON = """__future__ asyncio base64 collections concurrent.futures.thread contextlib csv dataclasses datetime
-    decimal functools glob hashlib itertools json math pathlib random re shlex shutil statistics string
-    subprocess tempfile textwrap time traceback typing urllib.parse""".split()
-_OURS = ["_toolcell_aio", "_toolcell_outcome", "_toolcell_tools"]
 _NO_SITE_FLAG = 6
 _PR_SET_PDEATHSIG = 1
+_SIGKILL = 9
 
 _arena_holders: list[bytes] = []
 
 
 def main() -> None:
-    preload = sys.argv[3:]
-    _reserve_arenas(32 if preload else 8)
+    standard, preload = sys.argv[3].split(), sys.argv[4:]
+    _reserve_arenas(32 if preload else len(standard) // 5)
     user_site = site.getusersitepackages() if "PYTHONUSERBASE" in os.environ else None
     with OwnModulesOnly(user_site):
         # Scripts and their children should see an interpreter that started in the usual way.
@@ -37,7 +32,7 @@ def main() -> None:
             ctypes.py_object(sys.flags), ctypes.c_ssize_t(_NO_SITE_FLAG), ctypes.py_object(0)
         )
         site.main()
-        for name in _COMMON + _OURS:
+        for name in standard:
             try:  # noqa: SIM105
                 __import__(name)
             except ImportError:
@@ -83,8 +78,10 @@ def _reserve_arenas(megabytes: int) -> None:
 
 
 def _load_keeper() -> ctypes.PyDLL:
-    with socket.socket(fileno=os.dup(runner.CONTROL)) as server:
-        (library,) = socket.recv_fds(server, 16, 1)[1]
+    server = _socket.socket(fileno=runner.CONTROL)
+    ((_, _, rights),) = server.recvmsg(16, _socket.CMSG_SPACE(4))[1]
+    server.detach()
+    library = int.from_bytes(rights, sys.byteorder)
     # PyDLL keeps the interpreter's lock held through a call, as a fork needs.
     keeper = ctypes.PyDLL(f"/proc/self/fd/{library}")
     os.close(library)
@@ -102,6 +99,6 @@ def _leave_threads_behind(libc: ctypes.PyDLL) -> None:
         os.close(runner.CONTROL)
         os.waitpid(child, 0)
         os._exit(0)
-    libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL.value, 0, 0, 0)
+    libc.prctl(_PR_SET_PDEATHSIG, _SIGKILL, 0, 0, 0)
     if len(os.listdir("/proc/self/task")) > 1:
         sys.exit("a preloaded module starts a thread in every fork, so it cannot be preloaded")

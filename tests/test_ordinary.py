@@ -74,6 +74,29 @@ def test_script_in_a_repository(machine, name):
     assert_ordinary(machine, name)
 
 
+AS_IN_A_CONTAINER = """
+import ctypes, os, struct, sys
+steps = [(0x20, 0, 0, 0), (0x15, 0, 1, 438), (0x06, 0, 0, 0x50001), (0x06, 0, 0, 0x7FFF0000)]
+program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+prctl = ctypes.CDLL(None).prctl
+assert prctl(38, 1, 0, 0, 0) == prctl(22, 2, struct.pack("HP", len(steps), ctypes.addressof(program)), 0, 0) == 0
+os.execv(sys.argv[1], sys.argv[1:])
+"""
+
+
+@pytest.mark.parametrize("setup", [Setup("landlock", abi=4)], ids=str)
+@pytest.mark.parametrize("name", ["asyncio_tasks", "multiprocessing_methods"])
+def test_sockets_where_the_keeper_may_not_borrow_them(machine, name):
+    """Container runtimes refuse `pidfd_getfd`, as this filter does."""
+    done = machine.run([sys.executable, "-c", AS_IN_A_CONTAINER, *machine.command("-c", SCRIPTS[name])])
+    assert (done.stdout, done.stderr, done.returncode) == plain(machine, SCRIPTS[name].encode())[:3]
+
+
+@pytest.mark.parametrize("name", ["shutdown", "asyncio_tasks", "multiprocessing_methods"])
+def test_script_with_the_heavy_modules_warm(machine, name):
+    assert_ordinary(machine, name, preload=["multiprocessing"])
+
+
 def test_preloaded_libraries(machine):
     assert_ordinary(machine, "scientific", preload=["pandas", "matplotlib.pyplot"])
 

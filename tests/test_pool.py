@@ -81,6 +81,14 @@ def test_what_is_killed_is_replaced(machine, generations):
         assert [value_of(box.execute(str(n))) for n in range(12)] == list(range(12))
 
 
+def test_a_heavy_module_is_warm_once_a_script_has_wanted_it(machine):
+    with machine.sandbox() as box:
+        is_warm = "import sys\n'asyncio' in sys.modules"
+        assert value_of(box.execute(is_warm)) is False
+        assert eventually(lambda: value_of(box.execute(is_warm)))
+        assert eventually(lambda: len(children_of(server_of(box))) == 1)
+
+
 def test_cells_share_no_random_stream(machine):
     machine.python, machine.user = sys.executable, {}
     machine.setup = Setup(machine.setup.tier)

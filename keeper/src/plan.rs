@@ -21,7 +21,7 @@ pub mod private {
     pub const UNTOUCHED: i64 = 946_684_800;
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Tier {
     Namespaces,
     Landlock,

@@ -91,11 +91,6 @@ class Connection:
     def is_open(self) -> bool:
         return self._lost is None
 
-    def announce(self) -> None:
-        """Sends a space ahead of a request, so that the server and a cell wake while it is being made."""
-        if not self._pending:
-            self._write(b" ")
-
     def call(self, method: bytes, params: bytes, request: Request) -> Any:
         """Sends a request and waits for its result. An exception such as Ctrl-C's cancels it."""
         try:

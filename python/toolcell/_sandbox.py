@@ -207,7 +207,6 @@ class Sandbox(_Base):
 
         A script that fails is a result. `ToolcellError` means that toolcell could not run it.
         """
-        self._current().connection.announce()
         return _result(self._request(b"execute", _execute_params(code, timeout, stdin, allow, workspace)))
 
     def tool_definition(self, *, allow: Iterable[str] | None = None) -> dict[str, Any]:

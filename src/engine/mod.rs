@@ -88,7 +88,7 @@ impl Request {
 pub struct Engine {
     pub toolbox: Toolbox,
     pub policy: Arc<Policy>,
-    runtime: Runtime,
+    runtime: Arc<Runtime>,
     transport: Transport,
     workspace: Option<PathBuf>,
     audit: Arc<AuditLog>,
@@ -125,6 +125,7 @@ impl Engine {
             };
             match start.await {
                 Ok(runtime) => {
+                    let runtime = Arc::new(runtime);
                     let (policy, turns) = (runtime.policy(), Semaphore::new(MAX_RUNS_AT_ONCE));
                     return Ok(Engine {
                         toolbox,
@@ -153,11 +154,6 @@ impl Engine {
 
     pub fn interpreter(&self) -> Arc<Interpreter> {
         self.runtime.interpreter()
-    }
-
-    /// A request is probably about to come, so the cell that would take it gets ready.
-    pub fn anticipate(&self) {
-        self.runtime.anticipate();
     }
 
     /// Runs a script in a new cell. An error means that the script did not start.

@@ -148,12 +148,6 @@ impl Cell {
         })
     }
 
-    /// Has the cell fetch Python's compiler back into the processor's caches, which after a pause
-    /// takes longer than a short script does.
-    pub(super) fn rouse(&self) {
-        let _ = rustix::io::write(self.reports.get_ref(), &0u32.to_le_bytes());
-    }
-
     /// Has the cell compile the script, but not yet run it.
     pub(super) async fn offer(&mut self, script: &Script, stub: &Arc<Stub>) -> io::Result<()> {
         let compiled_stub = match memchr::memmem::find(&script.source, b"hermes_tools") {

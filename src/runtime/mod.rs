@@ -11,6 +11,7 @@ mod template;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use tokio_util::task::TaskTracker;
@@ -58,6 +59,7 @@ struct Factory {
 pub struct Runtime {
     pools: Mutex<Arc<Pools>>,
     renewing: tokio::sync::Mutex<()>,
+    is_filling_out: AtomicBool,
 }
 
 impl Runtime {
@@ -71,9 +73,9 @@ impl Runtime {
         if settings.transport == Transport::Tcp && policy.tier == Tier::Landlock {
             return Err(Error::unavailable("it has no private loopback for `--transport tcp`; use `uds` or `file`"));
         }
-        let pools = Pools::new(Factory::new(settings, Arc::new(policy), interpreter, TaskTracker::new()).await?);
+        let pools = Pools::new(Factory::new(settings, Arc::new(policy), interpreter, TaskTracker::new(), false).await?);
         pools.warm(workspace).await?;
-        Ok(Runtime { pools: Mutex::new(pools), renewing: Default::default() })
+        Ok(Runtime { pools: Mutex::new(pools), renewing: Default::default(), is_filling_out: false.into() })
     }
 
     pub fn policy(&self) -> Arc<Policy> {
@@ -86,7 +88,7 @@ impl Runtime {
 
     /// A confined cell that holds `script` and waits to begin. `workspace` is a real path, or `None`
     /// for a throw-away one.
-    pub async fn take(&self, workspace: Option<&Path>, script: &Script, stub: &Arc<Stub>) -> Result<Lease> {
+    pub async fn take(self: &Arc<Self>, workspace: Option<&Path>, script: &Script, stub: &Arc<Stub>) -> Result<Lease> {
         // Each of the reasons to try again is gone once it has been dealt with.
         const ATTEMPTS: usize = 4;
         let mut failure = Error::internal("could not build a cell: the interpreter or the workspace keeps changing");
@@ -94,13 +96,20 @@ impl Runtime {
             let pools = self.pools.lock().clone();
             let (taken, was_waiting) = pools.take(workspace, script, stub).await;
             // Checked only now, while the cell wakes and compiles.
-            let Factory { interpreter, template, .. } = &*pools.factory;
+            let Factory { settings, interpreter, template, .. } = &*pools.factory;
             if !interpreter.is_current() || taken.is_err() && template.as_ref().is_some_and(Template::is_dead) {
                 self.renew(&pools).await?;
                 continue;
             }
             match taken {
-                Ok(lease) if pools.confirm(&lease)? => return Ok(lease),
+                Ok(lease) if pools.confirm(&lease)? => {
+                    if matches!(settings.mode, Mode::Warm)
+                        && template.as_ref().is_some_and(|template| template.lacks_modules_for(&script.source))
+                    {
+                        self.fill_out(pools.clone(), workspace.map(Into::into));
+                    }
+                    return Ok(lease);
+                }
                 Ok(_) => {}
                 // Whatever befell a cell earlier says nothing about one that is built now.
                 Err(error) if was_waiting => {
@@ -113,10 +122,6 @@ impl Runtime {
         Err(failure)
     }
 
-    pub fn anticipate(&self) {
-        self.pools.lock().rouse_next();
-    }
-
     async fn renew(&self, stale: &Arc<Pools>) -> Result<()> {
         let _turn = self.renewing.lock().await;
         if Arc::ptr_eq(&self.pools.lock(), stale) {
@@ -124,11 +129,40 @@ impl Runtime {
             let interpreter = Arc::new(
                 Interpreter::find(Some(&interpreter.folders.executable), settings.state_dir.as_deref()).await?,
             );
-            let factory = Factory::new(settings.clone(), policy.clone(), interpreter, tasks.clone()).await?;
+            let factory = Factory::new(
+                settings.clone(),
+                policy.clone(),
+                interpreter,
+                tasks.clone(),
+                self.is_filling_out.load(Relaxed),
+            )
+            .await?;
             *self.pools.lock() = Pools::new(factory);
             stale.close();
         }
         Ok(())
+    }
+
+    /// Moves to a full template in the background. Runs use the old one until its cells are ready.
+    fn fill_out(self: &Arc<Self>, old: Arc<Pools>, workspace: Option<PathBuf>) {
+        if self.is_filling_out.swap(true, Relaxed) {
+            return;
+        }
+        let (runtime, tasks) = (self.clone(), old.factory.tasks.clone());
+        tasks.spawn(async move {
+            let Factory { settings, policy, interpreter, tasks, .. } = &*old.factory;
+            let pools = Pools::new(
+                Factory::new(settings.clone(), policy.clone(), interpreter.clone(), tasks.clone(), true).await?,
+            );
+            pools.warm(workspace.as_deref()).await?;
+            let _turn = runtime.renewing.lock().await;
+            let mut current = runtime.pools.lock();
+            if Arc::ptr_eq(&current, &old) && !tasks.is_closed() {
+                *current = pools;
+                old.close();
+            }
+            Result::Ok(())
+        });
     }
 
     /// Waits until every cell that is not running a script is gone, with its files.
@@ -146,10 +180,14 @@ impl Factory {
         policy: Arc<Policy>,
         interpreter: Arc<Interpreter>,
         tasks: TaskTracker,
+        is_full: bool,
     ) -> Result<Self> {
         // A cell that may start no program cannot start its own interpreter either.
         let template = match matches!(settings.mode, Mode::Warm) || !policy.profile.process.programs {
-            true => Some(Template::start(&policy, &interpreter, &settings.preload).await?),
+            true => Some(
+                Template::start(&policy, &interpreter, &settings.preload, is_full || !settings.preload.is_empty())
+                    .await?,
+            ),
             false => None,
         };
         Ok(Factory { settings, policy, interpreter, template, tasks })

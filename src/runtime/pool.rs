@@ -3,10 +3,8 @@
 use std::collections::VecDeque;
 use std::ops::{Deref, DerefMut};
 use std::path::{Path, PathBuf};
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Poll, Waker};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::task::JoinHandle;
@@ -21,33 +19,8 @@ const MAX_POOLS: usize = 8;
 const MAX_DEPTH: usize = 16;
 /// Ending a cell and building the next would take the processor from the result on its way out.
 const RESULT_HEAD_START: Duration = Duration::from_millis(1);
-/// How long a roused cell stays in the caches.
-const ROUSED_FOR: Duration = Duration::from_millis(1);
 
-enum Slot {
-    Building(JoinHandle<Result<Box<Cell>>>),
-    /// With when it was last roused.
-    Ready(Result<Box<Cell>>, Option<Instant>),
-}
-
-impl Slot {
-    fn is_ready(&mut self) -> bool {
-        if let Slot::Building(building) = self
-            && building.is_finished()
-            && let Poll::Ready(built) = Pin::new(building).poll(&mut std::task::Context::from_waker(Waker::noop()))
-        {
-            *self = Slot::Ready(built.context("build a cell").flatten(), None);
-        }
-        matches!(self, Slot::Ready(..))
-    }
-
-    async fn cell(self) -> Result<Box<Cell>> {
-        match self {
-            Slot::Building(building) => building.await.context("build a cell")?,
-            Slot::Ready(built, _) => built,
-        }
-    }
-}
+type Building = JoinHandle<Result<Box<Cell>>>;
 
 pub(super) struct Pools {
     pub factory: Arc<Factory>,
@@ -62,7 +35,7 @@ struct Pool {
     /// All of `cells` share this very view.
     snapshot: Snapshot,
     /// Oldest first, whether ready or still being built.
-    cells: VecDeque<Slot>,
+    cells: VecDeque<Building>,
     /// It grows with use, so a workspace that is used once costs no second cell.
     depth: usize,
 }
@@ -81,7 +54,8 @@ impl Pools {
         let mut pool = Pool { depth: self.depth, ..self.new_pool(workspace)? };
         let building: Vec<_> = (0..self.depth.max(1)).map(|_| self.build(&pool, self.depth > 0)).collect();
         for building in building {
-            pool.cells.push_back(Slot::Ready(Ok(building.cell().await?), None));
+            let cell = building.await.context("build a cell")??;
+            pool.cells.push_back(tokio::spawn(async { Ok(cell) }));
         }
         self.pools.lock().get_or_insert_default().push(pool);
         Ok(())
@@ -96,7 +70,7 @@ impl Pools {
     ) -> (Result<Lease>, bool) {
         let mut was_waiting = false;
         let take = async {
-            let cell = self.next(workspace, &mut was_waiting)?.cell().await?;
+            let cell = self.next(workspace, &mut was_waiting)?.await.context("build a cell")??;
             let mut lease = Lease { cell: Some(cell), pools: self.clone(), workspace: workspace.map(Into::into) };
             lease.offer(script, stub).await.context("hand the script to its cell")?;
             Ok(lease)
@@ -118,18 +92,6 @@ impl Pools {
             .unwrap_or_else(|| Ok(self.new_pool(lease.workspace.as_deref())?.snapshot.view == lease.view))
     }
 
-    /// Rouses the cell that `take` would give for the workspace that was used last.
-    pub fn rouse_next(&self) {
-        if let Some(pool) = self.pools.lock().as_mut().and_then(|pools| pools.last_mut())
-            && let Some(newest) = pool.cells.iter_mut().rposition(Slot::is_ready)
-            && let Slot::Ready(Ok(cell), roused) = &mut pool.cells[newest]
-            && roused.is_none_or(|roused| roused.elapsed() > ROUSED_FOR)
-        {
-            cell.rouse();
-            *roused = Some(Instant::now());
-        }
-    }
-
     pub fn discard(&self, workspace: Option<&Path>) {
         self.pools.lock().iter_mut().for_each(|pools| pools.retain(|pool| pool.workspace.as_deref() != workspace));
     }
@@ -143,7 +105,7 @@ impl Pools {
         Ok(Pool { workspace: workspace.map(Into::into), snapshot, cells: VecDeque::new(), depth: 0 })
     }
 
-    fn next(&self, workspace: Option<&Path>, was_waiting: &mut bool) -> Result<Slot> {
+    fn next(&self, workspace: Option<&Path>, was_waiting: &mut bool) -> Result<Building> {
         let mut guard = self.pools.lock();
         let mut unkept = Vec::new();
         let pools = guard.as_mut().unwrap_or(&mut unkept);
@@ -156,7 +118,7 @@ impl Pools {
             None => self.new_pool(workspace)?,
         };
         // The newest that is ready, since the processor's caches still know it.
-        let newest = pool.cells.iter_mut().rposition(Slot::is_ready).unwrap_or(0);
+        let newest = pool.cells.iter().rposition(Building::is_finished).unwrap_or(0);
         let next = pool.cells.remove(newest).unwrap_or_else(|| self.build(&pool, false));
         if pools.len() == MAX_POOLS {
             pools.remove(0);
@@ -181,15 +143,15 @@ impl Pools {
 
     fn fill(&self, pool: &mut Pool) {
         // With none ready, the new ones will be taken at once, and a rehearsal would only delay them.
-        let will_wait = pool.cells.is_empty() && pool.depth == 1 || pool.cells.iter_mut().any(Slot::is_ready);
+        let will_wait = pool.cells.is_empty() && pool.depth == 1 || pool.cells.iter().any(Building::is_finished);
         while pool.cells.len() < pool.depth {
             pool.cells.push_back(self.build(pool, will_wait));
         }
     }
 
-    fn build(&self, pool: &Pool, will_wait: bool) -> Slot {
+    fn build(&self, pool: &Pool, will_wait: bool) -> Building {
         let building = Cell::build(self.factory.clone(), pool.snapshot.view.clone(), pool.workspace.clone(), will_wait);
-        Slot::Building(self.factory.tasks.spawn(async { building.await.map(Box::new) }))
+        self.factory.tasks.spawn(async { building.await.map(Box::new) })
     }
 
     fn with_pool<T>(&self, workspace: Option<&Path>, change: impl FnOnce(&mut Pool) -> T) -> Option<T> {

@@ -21,16 +21,25 @@ use crate::{Error, Result};
 
 const KEEPER_LIBRARY: &[u8] = include_bytes!(env!("TOOLCELL_KEEPER_LIBRARY"));
 
+/// What every template imports.
+const LIGHT_MODULES: &str = "__future__ _toolcell_outcome _toolcell_tools base64 collections contextlib csv dataclasses datetime functools glob \
+                             itertools json math pathlib random re shlex string textwrap time traceback typing";
+/// These bring shared libraries, which make each fork a fifth slower. So a template has them only
+/// once a script has asked for one.
+const HEAVY_MODULES: &str =
+    "_toolcell_aio asyncio concurrent.futures.thread decimal hashlib shutil statistics subprocess tempfile";
+
 /// Dropping it ends the template. Its cells live on.
 pub struct Template {
     socket: UnixStream,
     tier: Tier,
+    is_full: bool,
     /// Bytecode for the stubs that are still in use, which spares each cell compiling its own.
     compiled_stubs: Mutex<Vec<(Weak<Stub>, Bytes)>>,
 }
 
 impl Template {
-    pub async fn start(policy: &Policy, interpreter: &Interpreter, preload: &[String]) -> Result<Self> {
+    pub async fn start(policy: &Policy, interpreter: &Interpreter, preload: &[String], is_full: bool) -> Result<Self> {
         const WHAT: &str = "start the template";
         let (socket, theirs) = wire::pair().context(WHAT)?;
         rustix::net::send(&socket, &interpreter.bundle, SendFlags::NOSIGNAL).context(WHAT)?;
@@ -41,11 +50,12 @@ impl Template {
         std::fs::create_dir(scratch.path().join(toolcell_keeper::private::HOME)).context("make a temporary folder")?;
         let (output, their_output) = output_pipe().context(WHAT)?;
 
+        let standard = [LIGHT_MODULES, if is_full { HEAVY_MODULES } else { "" }].join(" ");
         let executable = &interpreter.folders.executable;
         let mut command = std::process::Command::new(executable);
         command
             .args(["-S", "-c", BOOT])
-            .args(interpreter.boot_arguments("_toolcell_template", preload))
+            .args(interpreter.boot_arguments("_toolcell_template", &[&[standard], preload].concat()))
             .current_dir(scratch.path());
         command
             .env_clear()
@@ -68,7 +78,7 @@ impl Template {
             socket.async_io(Interest::READABLE, || Ok(rustix::net::recv(&socket, &mut [0; 8], RecvFlags::empty())?.0));
         last_words(&output, async { ready.await.is_ok_and(|bytes| bytes > 0) }).await?;
         tokio::spawn(async move { child.wait().await });
-        Ok(Template { socket, tier: policy.tier, compiled_stubs: Mutex::default() })
+        Ok(Template { socket, tier: policy.tier, is_full, compiled_stubs: Mutex::default() })
     }
 
     pub async fn fork(&self, fds: CellFds) -> Result<()> {
@@ -76,6 +86,12 @@ impl Template {
             .async_io(Interest::WRITABLE, || wire::send(&self.socket, &self.tier, &fds.borrowed()))
             .await
             .context("reach the template")
+    }
+
+    /// Whether `source` seems to need a module that only a full template has.
+    pub fn lacks_modules_for(&self, source: &[u8]) -> bool {
+        let mut words = HEAVY_MODULES.split(' ').filter_map(|name| name.split('.').next()).chain(["await"]);
+        !self.is_full && words.any(|word| memchr::memmem::find(source, word.as_bytes()).is_some())
     }
 
     pub fn is_dead(&self) -> bool {

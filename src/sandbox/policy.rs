@@ -1,7 +1,9 @@
 //! Joins a profile, a tier and what the machine offers into a plan for each cell.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
+use parking_lot::Mutex;
 use toolcell_keeper::{Filter, Limits, Listener, Plan, Tier, View, Watched, private};
 
 use super::view::{Grants, InterpreterFolders, PRIVATE, Snapshot};
@@ -55,6 +57,7 @@ pub struct Policy {
     machine: Machine,
     grants: Grants,
     user_name: String,
+    cell_filters: Mutex<HashMap<seccomp::Needs, (Filter, bool)>>,
 }
 
 impl Policy {
@@ -87,7 +90,17 @@ impl Policy {
         }
         let user_name = uzers::get_user_by_uid(user.as_raw()).and_then(|user| user.name().to_str().map(str::to_owned));
         let user_name = user_name.unwrap_or_else(|| "user".into());
-        Ok(Policy { tier, memory, tasks, scratch, grants: Grants::new(&profile.files)?, profile, machine, user_name })
+        Ok(Policy {
+            tier,
+            memory,
+            tasks,
+            scratch,
+            grants: Grants::new(&profile.files)?,
+            profile,
+            machine,
+            user_name,
+            cell_filters: Mutex::default(),
+        })
     }
 
     pub fn user_name(&self) -> &str {
@@ -119,7 +132,9 @@ impl Policy {
             shares_folders: workspace.is_some() || !files.read.is_empty() || !files.write.is_empty(),
             has_guarded_tree: self.tier == Tier::Landlock && view.has_guarded_tree(),
         };
-        let (cell_filter, supervised) = (self.tier != Tier::None).then(|| seccomp::cell_filter(needs)).unzip();
+        let (cell_filter, supervised) = (self.tier != Tier::None)
+            .then(|| self.cell_filters.lock().entry(needs).or_insert_with(|| seccomp::cell_filter(needs)).clone())
+            .unzip();
         let limits = self.limits();
         Ok(Plan {
             tier: self.tier,

@@ -40,7 +40,7 @@ static TABLE: LazyLock<Table> = LazyLock::new(|| {
 });
 
 /// What the filters depend on.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Needs {
     pub tier: Tier,
     pub landlock_abi: u8,

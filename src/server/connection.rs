@@ -97,14 +97,6 @@ impl Connection {
         Connection { engine, peer, standing_tools: Vec::new(), allowlists: HashMap::new(), runs: TaskTracker::new() }
     }
 
-    /// Input has arrived, and is not yet parsed. With nothing running, it is most likely a script.
-    pub fn anticipate(&self) {
-        if self.runs.is_empty() {
-            self.engine.anticipate();
-            self.peer.vigil.keep();
-        }
-    }
-
     pub fn receive(&mut self, frame: &Frame) {
         match message::parse(frame) {
             Incoming::Request { id, method, params } => {

@@ -34,9 +34,7 @@ pub async fn serve(engine: Arc<Engine>, stop: impl Future<Output = ()>) {
         let (mut input, mut is_open) = (input(), true);
         while is_open {
             is_open = input.read_buf(&mut lines.space()).await.is_ok_and(|read| read > 0);
-            if is_open {
-                connection.anticipate();
-            } else {
+            if !is_open {
                 lines.finish();
             }
             while let Some(frame) = lines.next_frame() {
