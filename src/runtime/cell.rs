@@ -11,17 +11,16 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use rustix::fs::OFlags;
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Interest};
-use tokio::net::UnixStream;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::unix::pipe;
-use tokio_util::task::{AbortOnDropHandle, TaskTracker};
-use toolcell_keeper::wire::{self, Ending, Order, Report};
-use toolcell_keeper::{Access, CellFds, Listener, Plan, Program, Tier, View, private};
+use tokio_util::task::AbortOnDropHandle;
+use toolcell_keeper::wire::{self, Order, Report};
+use toolcell_keeper::{Access, CellFds, View, private};
 
-use super::interpreter::{self, BOOT, CLIENT_MODULES};
+use super::factory::Factory;
 use super::marshal::Marshal;
-use super::template::Template;
-use super::{Factory, Mode};
+use super::startup::{last_words, output_pipe};
+use super::{Keeper, Mode};
 use crate::broker::Broker;
 use crate::error::Context;
 use crate::rpc::{self, Link, Transport, socket, wakeups};
@@ -31,7 +30,6 @@ use crate::util::{memory_file, open_beneath};
 use crate::{Error, Result};
 
 const BUILD_PATIENCE: Duration = Duration::from_secs(30);
-const START_PATIENCE: Duration = Duration::from_secs(300);
 /// Besides one for each process or thread: event loops, and connections that are closing.
 const SPARE_CONNECTIONS: usize = 64;
 
@@ -99,8 +97,7 @@ impl Cell {
         };
         let (reports, mut orders) = wakeups::split(control.into()).context(WHAT)?;
         let mut reports = BufReader::with_capacity(1024, reports);
-        let mut keeper =
-            Keeper { socket: Some(pollable(keeper_socket).context(WHAT)?), child: None, tasks: tasks.clone() };
+        let mut keeper = Keeper::new(keeper_socket, tasks.clone()).context(WHAT)?;
         match template {
             Some(template) => template.fork(fds).await?,
             None => {
@@ -206,68 +203,6 @@ impl Cell {
     }
 }
 
-impl Factory {
-    fn plan(&self, view: &View, workspace: Option<&Path>) -> Result<Plan> {
-        let listener = match self.settings.transport {
-            Transport::Uds => Some(Listener::Unix),
-            Transport::Tcp => Some(Listener::Tcp),
-            Transport::File => None,
-        };
-        let mut plan = self.policy.plan(view, workspace, listener)?;
-        let library = plan.private.join(private::LIB);
-        plan.files.extend(CLIENT_MODULES.map(|(name, source)| (library.join(format!("{name}.py")), source.into())));
-        if self.template.is_none() {
-            let boot = library.join("_toolcell_boot.py");
-            plan.files.push((boot.clone(), BOOT.into()));
-            let mut argv = vec![self.interpreter.folders.executable.clone().into(), boot.into()];
-            argv.extend(self.interpreter.boot_arguments("_toolcell_runner", &self.settings.preload));
-            let mut environment = self.interpreter.environment(&self.policy);
-            environment.extend(self.private_variables(&plan));
-            environment.remove(OsStr::new("PYTHONPATH"));
-            plan.program = Some(Program { argv, env: environment.into_iter().collect() });
-            plan.base_filter = self.policy.allow_list();
-        }
-        Ok(plan)
-    }
-
-    fn private_variables(&self, plan: &Plan) -> interpreter::Environment {
-        let has_own_tmp = plan.tier == Tier::Namespaces && plan.view.access(Path::new("/tmp")).is_none();
-        let mut variables = interpreter::folder_variables(
-            &plan.private,
-            if has_own_tmp { "/tmp".into() } else { plan.private.join(private::TMP) },
-        );
-        variables.extend(interpreter::profile_variables(&self.policy));
-        variables
-    }
-
-    fn setup_message(&self, plan: &Plan, address: OsString, token: &str, will_wait: bool) -> Vec<u8> {
-        let expects_calls = self.settings.transport != Transport::File
-            && self.template.as_ref().is_some_and(Template::has_compiled_a_stub);
-        let mut variables = self.private_variables(plan);
-        let named = variables.remove(OsStr::new("PYTHONPATH"));
-        let named: Vec<_> = named.iter().flat_map(std::env::split_paths).collect();
-        let for_children =
-            std::env::join_paths([&plan.private.join(private::LIB)].into_iter().chain(&named)).unwrap_or_default();
-        variables.extend([
-            ("PYTHONPATH".into(), for_children),
-            ("TOOLCELL_RPC".into(), address),
-            ("TOOLCELL_RPC_TOKEN".into(), token.into()),
-        ]);
-        Marshal::message(vec![
-            Marshal::text(&plan.private),
-            Marshal::Tuple([&plan.workspace].into_iter().chain(&named).map(Marshal::text).collect()),
-            Marshal::Tuple(
-                variables
-                    .iter()
-                    .map(|(name, value)| Marshal::Tuple(vec![Marshal::text(name), Marshal::text(value)]))
-                    .collect(),
-            ),
-            Marshal::Bool(will_wait),
-            Marshal::Bool(expects_calls),
-        ])
-    }
-}
-
 /// Only for use before the script runs, while the private folder is as the keeper made it.
 fn create(private: &OwnedFd, path: &str) -> io::Result<File> {
     let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
@@ -290,107 +225,4 @@ fn listen(
         }
         (_, None) => return Err(io::Error::other("too many files are open")),
     })
-}
-
-/// The socket to a cell's keeper. Closing it ends the cell, and so does the server's death.
-pub struct Keeper {
-    socket: Option<UnixStream>,
-    /// Set if the server forked it, and so must reap it.
-    child: Option<rustix::process::Pid>,
-    tasks: TaskTracker,
-}
-
-impl Keeper {
-    fn socket(&self) -> &UnixStream {
-        self.socket.as_ref().expect("only `drop` takes it")
-    }
-
-    pub fn order(&self, order: Order) -> io::Result<()> {
-        wire::send(self.socket(), &order, &[])
-    }
-
-    async fn receive(&self) -> Option<(Report, Vec<OwnedFd>)> {
-        receive(self.socket()).await
-    }
-
-    /// Waits until no process of the cell is left. `None` if the keeper itself was killed.
-    pub async fn ending(&self) -> Option<Ending> {
-        loop {
-            if let (Report::Ended(ending), _) = self.receive().await? {
-                return Some(ending);
-            }
-        }
-    }
-
-    /// Kills the cell, and waits until it can change nothing more. That may be its ending already.
-    pub async fn stop(&self) -> Option<Ending> {
-        self.order(Order::Kill).ok()?;
-        match self.receive().await? {
-            (Report::Ended(ending), _) => Some(ending),
-            _ => None,
-        }
-    }
-}
-
-async fn receive(socket: &UnixStream) -> Option<(Report, Vec<OwnedFd>)> {
-    socket.async_io(Interest::READABLE, || wire::receive(socket)).await.ok()?
-}
-
-impl Drop for Keeper {
-    fn drop(&mut self) {
-        let (Some(socket), Ok(runtime)) = (self.socket.take(), tokio::runtime::Handle::try_current()) else { return };
-        let _ = rustix::net::shutdown(&socket, rustix::net::Shutdown::Write);
-        let child = self.child;
-        let see_it_out = async move {
-            while receive(&socket).await.is_some() {}
-            if let Some(child) = child {
-                let _ = tokio::task::spawn_blocking(move || {
-                    rustix::process::waitpid(Some(child), rustix::process::WaitOptions::empty())
-                })
-                .await;
-            }
-        };
-        self.tasks.spawn_on(see_it_out, &runtime);
-    }
-}
-
-pub(super) fn pollable(fd: OwnedFd) -> io::Result<UnixStream> {
-    rustix::io::ioctl_fionbio(&fd, true)?;
-    UnixStream::from_std(fd.into())
-}
-
-/// A pipe: the server's end, and the end for a cell to write to.
-pub(super) fn output_pipe() -> io::Result<(OwnedFd, OwnedFd)> {
-    let (ours, theirs) = io::pipe()?;
-    rustix::io::ioctl_fionbio(&ours, true)?;
-    Ok((ours.into(), theirs.into()))
-}
-
-/// Waits for an interpreter to be ready. If it is not, what it wrote to `output` is the error.
-pub(super) async fn last_words(output: &OwnedFd, is_ready: impl Future<Output = bool>) -> Result<()> {
-    const KEPT_BYTES: usize = 4096;
-    let mut output = output.try_clone().and_then(wakeups::reader).context("watch the interpreter")?;
-    let mut said = Vec::new();
-    let mut hear = async || {
-        while output.read_buf(&mut said).await.is_ok_and(|read| read > 0) {
-            said.drain(..said.len().saturating_sub(KEPT_BYTES));
-        }
-    };
-    let keep_hearing = async {
-        hear().await;
-        std::future::pending().await
-    };
-    let is_ready = tokio::time::timeout(START_PATIENCE, is_ready);
-    match tokio::select! { is_ready = is_ready => is_ready, never = keep_hearing => never } {
-        Ok(true) => return Ok(()),
-        Ok(false) => {}
-        Err(_) => {
-            return Err(Error::invalid(format_args!(
-                "the interpreter was still starting or preloading after {START_PATIENCE:?}"
-            )));
-        }
-    }
-    // It may close its socket a moment before its last words are all written.
-    let _ = tokio::time::timeout(Duration::from_secs(1), hear()).await;
-    Err(Error::invalid(format_args!("the interpreter did not start: {}", String::from_utf8_lossy(&said).trim())))
 }

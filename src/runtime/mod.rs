@@ -1,11 +1,13 @@
 //! The native runtime: CPython in a cell, forked from a template or started for one run.
 
 mod cell;
+mod factory;
 mod interpreter;
+mod keeper;
 mod marshal;
 mod pool;
-
 pub mod source;
+mod startup;
 mod template;
 
 use std::os::fd::OwnedFd;
@@ -16,8 +18,10 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use parking_lot::Mutex;
 use tokio_util::task::TaskTracker;
 
-pub use self::cell::{Cell, Keeper, Script};
+pub use self::cell::{Cell, Script};
+use self::factory::Factory;
 pub use self::interpreter::Interpreter;
+pub use self::keeper::Keeper;
 pub use self::pool::Lease;
 use self::pool::Pools;
 use self::template::Template;
@@ -44,16 +48,6 @@ pub struct Settings {
     pub transport: Transport,
     pub state_dir: Option<PathBuf>,
     pub mode: Mode,
-}
-
-/// All that goes into building a cell. It is replaced whole when the interpreter's packages change.
-struct Factory {
-    settings: Arc<Settings>,
-    policy: Arc<Policy>,
-    interpreter: Arc<Interpreter>,
-    template: Option<Template>,
-    /// Cells that are being built or are on their way out.
-    tasks: TaskTracker,
 }
 
 pub struct Runtime {
@@ -171,25 +165,5 @@ impl Runtime {
         pools.close();
         pools.factory.tasks.close();
         pools.factory.tasks.wait().await;
-    }
-}
-
-impl Factory {
-    async fn new(
-        settings: Arc<Settings>,
-        policy: Arc<Policy>,
-        interpreter: Arc<Interpreter>,
-        tasks: TaskTracker,
-        is_full: bool,
-    ) -> Result<Self> {
-        // A cell that may start no program cannot start its own interpreter either.
-        let template = match matches!(settings.mode, Mode::Warm) || !policy.profile.process.programs {
-            true => Some(
-                Template::start(&policy, &interpreter, &settings.preload, is_full || !settings.preload.is_empty())
-                    .await?,
-            ),
-            false => None,
-        };
-        Ok(Factory { settings, policy, interpreter, template, tasks })
     }
 }

@@ -11,8 +11,8 @@ use tokio::io::Interest;
 use tokio::net::UnixStream;
 use toolcell_keeper::{CellFds, Tier, wire};
 
-use super::cell::{last_words, output_pipe, pollable};
 use super::interpreter::{BOOT, Interpreter, folder_variables};
+use super::startup::{last_words, output_pipe, pollable};
 use crate::error::Context;
 use crate::sandbox::Policy;
 use crate::stub::Stub;
