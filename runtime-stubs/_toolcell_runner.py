@@ -331,7 +331,12 @@ def _compile_for_value(source: bytes, path: str) -> "CodeType":
     """Compiles the script so that it stores its last expression's value."""
     import _ast
 
-    tree: Any = compile(source, path, "exec", _TOP_LEVEL_AWAIT | _ONLY_AST, True)
+    # A large tree would set off collection after collection, and holds no garbage.
+    gc.disable()
+    try:
+        tree: Any = compile(source, path, "exec", _TOP_LEVEL_AWAIT | _ONLY_AST, True)
+    finally:
+        gc.enable()
     if tree.body and type(tree.body[-1]) is _ast.Expr:
         place = vars(tree.body[-1]).copy()
         expression = place.pop("value")

@@ -1,9 +1,11 @@
 """A script in a cell gives the output, exit code and files that the plain interpreter gives."""
 
+import os
 import re
 import shutil
 import subprocess
 import sys
+import tempfile
 
 import pytest
 from harness import ROOT, TIERS, Setup, value_of
@@ -95,6 +97,14 @@ def test_sockets_where_the_keeper_may_not_borrow_them(machine, name):
 @pytest.mark.parametrize("name", ["shutdown", "asyncio_tasks", "multiprocessing_methods"])
 def test_script_with_the_heavy_modules_warm(machine, name):
     assert_ordinary(machine, name, preload=["multiprocessing"])
+
+
+@pytest.mark.parametrize("setup", [Setup(tier) for tier in TIERS], ids=str)
+def test_script_in_a_workspace_in_shared_memory(machine):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        code = "import os\npath = os.path.abspath('a')\nopen(path, 'x+').close()\nos.chmod(path, 0o600)"
+        value_of(machine.execute(code, workspace=folder))
+        assert os.stat(f"{folder}/a").st_mode & 0o777 == 0o600
 
 
 def test_preloaded_libraries(machine):

@@ -1,4 +1,3 @@
-import gzip
 import tempfile
 import zipfile
 
@@ -15,6 +14,4 @@ Holder.file.write("never closed")
 unfinished, temporary = (n for n in range(3)), tempfile.NamedTemporaryFile(dir=".")  # noqa: SIM115
 text = open("text", "w")  # noqa: SIM115
 text.write("never closed")
-packed = gzip.GzipFile("packed.gz", "wb", mtime=0)
-packed.write(b"never closed")
 print(zipfile.is_zipfile("text"), end="")

@@ -163,7 +163,7 @@ impl Caller {
             return Ok(Lookup { base: Some(self.file(folder)?), path, redirected: false });
         }
         self.still_waiting()?;
-        if let (Tier::Landlock, Ok(name)) = (plan.tier, path.strip_prefix("/dev/shm")) {
+        if let (Tier::Landlock, Ok(name), None) = (plan.tier, path.strip_prefix("/dev/shm"), plan.view.access(&path)) {
             return Ok(Lookup { base: None, path: plan.private.join(private::SHM).join(name), redirected: true });
         }
         // To the keeper, these would name its own descriptors.
