@@ -3,6 +3,7 @@
 use std::fs;
 use std::ops::ControlFlow;
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
@@ -139,7 +140,8 @@ impl Keeper {
         if self.plan.tier == Tier::Namespaces && rustix::process::getpid().is_init() {
             // In the cell's own PID namespace this reaches the cell and nothing else, atomically.
             let _ = sys::kill(-1, libc::SIGKILL);
-            if interpreter.is_some() {
+            let is_absent = |path: &PathBuf| sys::open_planned(path).is_err_and(|error| error == Errno::NOENT);
+            if interpreter.is_some() && self.plan.view.absent.iter().all(is_absent) {
                 let _ = wire::send(&self.server, &Report::Stopped, &[]);
             }
             while let Ok(_) | Err(Errno::INTR) = self.reap(interpreter, WaitOptions::empty()) {}

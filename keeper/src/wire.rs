@@ -35,7 +35,8 @@ pub enum Report {
     /// The cell is confined. Carries its private folder, its workspace and its listener, if any.
     Ready,
     Failed(Failure),
-    /// Every process of the cell has been sent SIGKILL at once, so none runs another instruction.
+    /// Every process of the cell has been sent SIGKILL at once, so none runs another instruction,
+    /// and it made no forbidden path. Otherwise only `Ended` comes.
     Stopped,
     /// No process of the cell is left.
     Ended(Ending),

@@ -154,11 +154,7 @@ async fn supervise(
                 let mut ending = Ending { cpu_seconds, peak_memory_kb, ..Ending::default() };
                 // The report may be forged. A cell that can reach the host's files must not outlast it.
                 if view.entries.iter().any(|(_, access)| *access == Access::Write) {
-                    match tokio::time::timeout(KILL_PATIENCE, keeper.stop()).await.ok().flatten() {
-                        Some(ended) => ending = ended,
-                        None if view.absent.iter().any(|path| !path.symlink_metadata().is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound)) => continue,
-                        None => {}
-                    }
+                    ending = tokio::time::timeout(KILL_PATIENCE, keeper.stop()).await.ok().flatten().unwrap_or(ending);
                 }
                 return Outcome { ending: Some(ending), ..outcome };
             }
