@@ -7,7 +7,12 @@ use bytes::Bytes;
 pub fn source_of_text(text: String) -> Bytes {
     let mut source = text.into_bytes();
     let bom = if source.starts_with("\u{feff}".as_bytes()) { 3 } else { 0 };
-    for line in source[bom..].split_mut(|&byte| byte == b'\n').take(2) {
+    let mut rest = &mut source[bom..];
+    for _ in 0..2 {
+        let end = memchr::memchr2(b'\n', b'\r', rest).unwrap_or(rest.len());
+        let next = rest.len().min(end + if rest[end..].starts_with(b"\r\n") { 2 } else { 1 });
+        let line;
+        (line, rest) = rest.split_at_mut(next);
         match line.trim_ascii_start().first() {
             Some(b'#') => {}
             None => continue,
@@ -93,6 +98,15 @@ fn end_of_string(source: &[u8], start: usize) -> Option<usize> {
 #[cfg(test)]
 mod tests {
     use super::may_end_in_value;
+
+    #[test]
+    fn blunts_a_coding_line_and_no_code() {
+        for (text, source) in
+            [("#\r\n# coding: a", "#\r\n# coding  a"), ("# coding=a\rcoding: int", "# coding a\rcoding: int")]
+        {
+            assert_eq!(super::source_of_text(text.into()), source);
+        }
+    }
 
     #[test]
     fn rules_out_only_what_has_no_value() {
