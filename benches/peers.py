@@ -37,6 +37,10 @@ def blob(size: int) -> str:
     return "x" * size
 
 
+def server_of(box: Sandbox) -> int:
+    return int(vars(box._link.connection.server)["pid"])
+
+
 def output_of(box: Sandbox, code: str, **options: Any) -> str:
     result = box.execute(code, **options)
     if result.status != "success" or result.isolation == "none":

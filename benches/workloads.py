@@ -189,7 +189,7 @@ def large(targets: Targets) -> None:
         return timed(lambda: peers.output_of(box, code)[-4:], "end")
 
     def server_peak_mb() -> float:
-        status = Path(f"/proc/{box._link.connection.server.pid}/status").read_text()
+        status = Path(f"/proc/{peers.server_of(box)}/status").read_text()
         return int(status.split("VmHWM:")[1].split()[0]) / 1024
 
     with peers.toolcell() as run:

@@ -174,6 +174,13 @@ def adopt_environment() -> None:
     _address, _token = os.environ.get("TOOLCELL_RPC", ""), os.environ.get("TOOLCELL_RPC_TOKEN", "")
 
 
+def change_token(token: str) -> None:
+    global _token
+    if token != _token:
+        os.environ["TOOLCELL_RPC_TOKEN"] = _token = token
+        close_idle()
+
+
 def take() -> Channel:
     try:
         return _idle.pop()

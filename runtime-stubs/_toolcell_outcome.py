@@ -24,19 +24,41 @@ def encode_value(value: object) -> tuple[bytes, bool]:
     if type(value) is str and value:
         # As plain text, so that a long one can lose its middle and still be that text.
         return value.encode("utf-8", "backslashreplace"), False
-    if hasattr(sys, "set_int_max_str_digits"):
-        sys.set_int_max_str_digits(0)
     try:
-        encoded = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
+        with _any_number_of_digits():
+            encoded = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
         if _keeps_its_shape(value, _MAX_VALUE_DEPTH):
             return encoded, True
     except (TypeError, ValueError, RecursionError):
         pass
     try:
-        text = repr(value)
+        with _any_number_of_digits(), _whole_columns():
+            text = repr(value)
     except Exception as error:
         text = f"<{type(value).__name__} whose repr raised {type(error).__name__}>"
     return text.encode("utf-8", "backslashreplace"), False
+
+
+@contextlib.contextmanager
+def _any_number_of_digits() -> Iterator[None]:
+    set_limit = getattr(sys, "set_int_max_str_digits", int)
+    limit = getattr(sys, "get_int_max_str_digits", int)()
+    set_limit(0)
+    try:
+        yield
+    finally:
+        set_limit(limit)
+
+
+def _whole_columns() -> contextlib.AbstractContextManager[object]:
+    """pandas fits a table to an 80-column terminal by leaving columns out, unless the script has told it otherwise."""
+    pandas = sys.modules.get("pandas")
+    if not hasattr(pandas, "option_context") or not pandas or pandas.get_option("display.max_columns") != 0:
+        return contextlib.nullcontext()
+    options: contextlib.AbstractContextManager[object] = pandas.option_context(
+        "display.max_columns", 50, "display.expand_frame_repr", False
+    )
+    return options
 
 
 def _keeps_its_shape(value: object, depth: int) -> bool:
@@ -52,14 +74,17 @@ def _keeps_its_shape(value: object, depth: int) -> bool:
     )
 
 
-def save_figures(folder: str) -> None:
+def save_figures(folder: str, replace: bool = False) -> None:
+    """With `replace`, as in a session, each figure is returned once, and the next run starts a new one."""
     pyplot = sys.modules["matplotlib.pyplot"]
     for number in pyplot.get_fignums():
         try:
-            with open(f"{folder}/figure-{number}.png", "xb") as file:
+            with open(f"{folder}/figure-{number}.png", "wb" if replace else "xb") as file:
                 pyplot.figure(number).savefig(file, format="png")
         except Exception as error:
             print(f"figure {number} could not be saved: {error}", file=sys.stderr)
+    if replace:
+        pyplot.close("all")
 
 
 def cause_of(error: BaseException) -> str:

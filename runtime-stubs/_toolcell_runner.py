@@ -16,7 +16,7 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Coroutine
     from types import CodeType, FrameType
     from typing import Any, NoReturn
 
@@ -24,6 +24,7 @@ CONTROL = 63
 _ONLY_AST = 0x400
 _TOP_LEVEL_AWAIT = 0x2000
 _COROUTINE = 0x80
+_PR_SET_NAME = 15
 _LAST_VALUE = "<last value>"
 _FILE_TYPES = (_io.TextIOWrapper, _io.BufferedWriter, _io.BufferedRandom, _io.FileIO)
 _Module = type(sys)
@@ -50,19 +51,22 @@ def sample(name: str, limit: int = ...):
 """
 
 
-class _OutOfTime(KeyboardInterrupt):
+class OutOfTime(KeyboardInterrupt):
     """Unwinds the script, past its `except Exception` clauses."""
 
 
 class Shortcut:
-    """What a forked cell needs to end a run without the interpreter's slow shutdown."""
+    """What a forked cell has from its template: native calls, and a run's end without the slow shutdown."""
 
-    def __init__(self, flush_c_streams: "Callable[[], object]", has_preloads: bool) -> None:
+    def __init__(self, libc: "Any", keeper: "Any", has_preloads: bool) -> None:
+        import functools
         import resource
         import types
 
         self.sample_stub = marshal.dumps(compile(_SAMPLE_STUB, "hermes_tools.py", "exec"))
-        self._flush_c_streams = flush_c_streams
+        self.flush_c_streams: Callable[[], object] = functools.partial(libc.fflush, None)
+        self.rename: Callable[[bytes], object] = functools.partial(libc.prctl, _PR_SET_NAME)
+        self.checkpoint: Callable[[bool], bool] = keeper.toolcell_checkpoint
         self._usage = resource.getrusage
         self._has_preloads = has_preloads
         self._module_count = len(_modules)
@@ -74,10 +78,10 @@ class Shortcut:
         self._handler_count = len(self._handlers)
         loader = _modules["_frozen_importlib_external"].SourceFileLoader
         self._function = types.FunctionType
-        self._inert = {dict, list, tuple, set, types.FunctionType, types.BuiltinFunctionType, _Module, _Run, loader}
+        self._inert = {dict, list, tuple, set, types.FunctionType, types.BuiltinFunctionType, _Module, Run, loader}
         self._resumable = {types.GeneratorType, types.CoroutineType, types.AsyncGeneratorType}
 
-    def finish(self, run: "_Run") -> bool:
+    def finish(self, run: "Run") -> bool:
         """Does the part of a shutdown that a script can notice. False if a full one is needed."""
         if _thread._count() and "threading" in _modules:
             _modules["threading"]._shutdown()
@@ -86,17 +90,17 @@ class Shortcut:
         if len(self._handlers) != self._handler_count:
             _modules["logging"].shutdown()
         # A daemon thread may still be using the script's globals.
-        is_finished = not _thread._count() and self._release(run) and _flush()
+        is_finished = not _thread._count() and self._release(run) and flush()
         # Only a module that is not the template's own can have written through C's streams.
         if is_finished and (self._has_preloads or len(_modules) > self._module_count + run.has_stub):
-            self._flush_c_streams()
+            self.flush_c_streams()
         return is_finished
 
-    def _release(self, run: "_Run") -> bool:
+    def _release(self, run: "Run") -> bool:
         """Finalises the script's objects, such as temporary files. False if one that needs it is left."""
         # Everything older than the script is frozen, and so is not listed.
         kinds = set(map(type, gc.get_objects())) - self._inert
-        if _io.FileIO in kinds and _flush_open_files():
+        if _io.FileIO in kinds and flush_open_files():
             return False
         scope = run.leave_main()
         # A script's own finalisers need its globals, so those are left to the collector.
@@ -120,12 +124,12 @@ class Shortcut:
         return b"null"
 
 
-class _Run:
+class Run:
     """A script's `__main__`, and then how it ended."""
 
     def __init__(self, path: str, is_rehearsal: bool = False) -> None:
         self.path, self.is_rehearsal, self.has_stub = path, is_rehearsal, False
-        self.exit_code, self.cause, self.error, self.value, self.value_is_json = 0, b"none", b"", b"", b"false"
+        self.clear_outcome()
         main = _modules["__main__"] = _Module("__main__")
         if "__mp_main__" in _modules:
             _modules["__mp_main__"] = main
@@ -135,7 +139,21 @@ class _Run:
         if sys.version_info < (3, 14):
             main.__annotations__ = {}
 
-    def execute(self, source: bytes, wants_value: bool) -> None:
+    def clear_outcome(self) -> None:
+        self.exit_code, self.cause, self.error, self.value, self.value_is_json = 0, b"none", b"", b"", b"false"
+        self.defines_code = False
+
+    def await_go(self) -> None:
+        """While the script was compiled, the server has been writing its files."""
+        if not self.is_rehearsal:
+            os.read(CONTROL, 1)
+
+    def complete(self, script: "Coroutine[Any, Any, Any]") -> None:
+        import asyncio
+
+        asyncio.run(script)
+
+    def execute(self, source: bytes, wants_value: bool, prelude: bytes = b"") -> None:
         try:
             try:
                 code = (
@@ -144,13 +162,12 @@ class _Run:
                     else compile(source, self.path, "exec", _TOP_LEVEL_AWAIT, True)
                 )
             finally:
-                # Meanwhile the server has written the script's files.
-                if not self.is_rehearsal:
-                    os.read(CONTROL, 1)
+                self.await_go()
+            self.defines_code = type(code) in map(type, code.co_consts)
+            if prelude:
+                exec(prelude, self._scope)
             if code.co_flags & _COROUTINE:
-                import asyncio
-
-                asyncio.run(eval(code, self._scope))
+                self.complete(eval(code, self._scope))
             else:
                 exec(code, self._scope)
             if wants_value and (value := self._scope.pop(_LAST_VALUE, None)) is not None:
@@ -168,7 +185,7 @@ class _Run:
             import _toolcell_outcome
 
             self.exit_code = 130 if isinstance(error, KeyboardInterrupt) else 1
-            if isinstance(error, _OutOfTime):
+            if isinstance(error, OutOfTime):
                 self.error = _encode(_toolcell_outcome.where(error, self.path))
             else:
                 self.cause = _toolcell_outcome.cause_of(error).encode()
@@ -210,21 +227,29 @@ def preload(names: "list[str]", skip: "type[Exception] | tuple[()]" = ()) -> Non
 
 def prepare() -> None:
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    _signal.signal(_signal.SIGXCPU, _interrupt)
+    on_interrupt(_interrupt)
+
+
+def on_interrupt(handler: "Callable[[int, FrameType | None], None]") -> None:
+    _signal.signal(_signal.SIGXCPU, handler)
+
+
+def is_in_script(frame: "FrameType | None") -> bool:
+    while frame and frame.f_code is not Run.execute.__code__:
+        frame = frame.f_back
+    return frame is not None
 
 
 def _interrupt(number: int, frame: "FrameType | None") -> None:
-    _flush()
-    while frame and frame.f_code is not _Run.execute.__code__:
-        frame = frame.f_back
-    if frame is None:
+    flush()
+    if not is_in_script(frame):
         # The script has returned, and only its threads or its exit handlers are left.
         os._exit(1)
-    raise _OutOfTime
+    raise OutOfTime
 
 
 def serve(shortcut: "Shortcut | None", names: "list[str]") -> "NoReturn":
-    private, import_path, environment, will_wait, expects_calls = _receive()
+    private, import_path, environment, will_wait, expects_calls = receive()
     os.set_inheritable(CONTROL, False)
     for name, value in environment:
         os.environb[name] = value
@@ -241,27 +266,30 @@ def serve(shortcut: "Shortcut | None", names: "list[str]") -> "NoReturn":
         if will_wait:
             rehearse(shortcut, with_call=expects_calls)
         gc.freeze()
-    run = _Run(sys.argv[0])
+    run = Run(sys.argv[0])
     os.write(CONTROL, b"ready\n")
 
-    order = _receive()
+    order = receive()
+    if shortcut and not order:
+        del run
+        _modules["_toolcell_session"].Session(shortcut, private).serve()
     if len(order) == 1:
         # No user's code has run yet, so the server can trust this and hand it to later cells.
         compiled = marshal.dumps(compile(order[0], "hermes_tools.py", "exec", dont_inherit=True))
-        _write(CONTROL, b"%d\n%b" % (len(compiled), compiled))
-        order = _receive()
-    source, path, arguments, wants_value, wants_figures, compiled_stub = order
+        write(CONTROL, b"%d\n%b" % (len(compiled), compiled))
+        order = receive()
+    source, path, arguments, wants_value, wants_figures, compiled_stub, prelude = order
     if path:
-        run = _Run(os.fsdecode(path))
+        run = Run(os.fsdecode(path))
         sys.argv[0] = run.path
         sys.path.insert(after_standard_library + 1, os.path.dirname(run.path))
     if arguments:
         sys.argv += map(os.fsdecode, arguments)
     if compiled_stub:
-        _load_stub(compiled_stub, private)
+        load_stub(marshal.loads(compiled_stub), private)
         run.has_stub = True
 
-    run.execute(source, wants_value)
+    run.execute(source, wants_value, prelude)
 
     if os.getpid() != process:
         sys.exit(run.exit_code)
@@ -274,7 +302,7 @@ def serve(shortcut: "Shortcut | None", names: "list[str]") -> "NoReturn":
     try:
         # The script may have closed the socket, and opened a file of its own in its place.
         if os.fstat(CONTROL)[1] == control:
-            _write(CONTROL, run.report(usage))
+            write(CONTROL, run.report(usage))
             if usage != b"null":
                 # Exiting would take the processor from the result on its way out.
                 _signal.pause()
@@ -292,26 +320,26 @@ def rehearse(shortcut: Shortcut, with_call: bool = False) -> None:
     output, null = os.dup(1), os.open(os.devnull, os.O_WRONLY)
     os.dup2(null, 1)
     gc.freeze()
-    run = _Run("rehearsal.py", is_rehearsal=True)
+    run = Run("rehearsal.py", is_rehearsal=True)
     run.execute(_REHEARSAL, wants_value=True)
     shortcut.finish(run)
-    _write(null, run.report(shortcut.usage()))
+    write(null, run.report(shortcut.usage()))
     os.dup2(output, 1)
     os.close(output)
     os.close(null)
     if with_call:
         # Until its run begins, the server answers any call with null.
-        _load_stub(shortcut.sample_stub, "")
+        load_stub(marshal.loads(shortcut.sample_stub), "")
         _modules.pop("hermes_tools").sample("a")
 
 
-def _load_stub(compiled: bytes, private: str) -> None:
+def load_stub(code: "CodeType", private: str) -> None:
     tools = _modules["hermes_tools"] = _Module("hermes_tools")
     tools.__file__ = f"{private}/lib/hermes_tools.py"
-    exec(marshal.loads(compiled), vars(tools))
+    exec(code, vars(tools))
 
 
-def _receive() -> "Any":
+def receive() -> "Any":
     """One message, and not a byte of the next."""
     missing = int.from_bytes(os.read(CONTROL, 4) or os._exit(0), "little")
     parts = []
@@ -321,7 +349,7 @@ def _receive() -> "Any":
     return marshal.loads(b"".join(parts))
 
 
-def _write(fd: int, data: bytes) -> None:
+def write(fd: int, data: bytes) -> None:
     written = os.write(fd, data)
     while written < len(data):
         written += os.write(fd, memoryview(data)[written:])
@@ -332,11 +360,13 @@ def _compile_for_value(source: bytes, path: str) -> "CodeType":
     import _ast
 
     # A large tree would set off collection after collection, and holds no garbage.
+    was_collecting = gc.isenabled()
     gc.disable()
     try:
         tree: Any = compile(source, path, "exec", _TOP_LEVEL_AWAIT | _ONLY_AST, True)
     finally:
-        gc.enable()
+        if was_collecting:
+            gc.enable()
     if tree.body and type(tree.body[-1]) is _ast.Expr:
         place = vars(tree.body[-1]).copy()
         expression = place.pop("value")
@@ -353,9 +383,13 @@ def _encode(text: str) -> bytes:
     return text.encode("utf-8", "backslashreplace")
 
 
-def _flush_open_files() -> bool:
+def flush_open_files() -> bool:
     """Whether a file is still open for writing. The collector may close one before its buffer."""
-    files = [found for found in gc.get_objects() if type(found) in _FILE_TYPES]
+    return flush_files(gc.get_objects())
+
+
+def flush_files(objects: "list[Any]") -> bool:
+    files = [found for found in objects if type(found) in _FILE_TYPES]
     is_any_open = False
     for file in files:
         try:
@@ -366,7 +400,7 @@ def _flush_open_files() -> bool:
     return is_any_open
 
 
-def _flush() -> bool:
+def flush() -> bool:
     flushed = True
     for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
         try:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import _socket
 import ctypes
-import functools
 import gc
 import os
 import site
@@ -47,8 +46,7 @@ def main() -> None:
     if not preload:
         for name in [name for name in sys.modules if name.partition(".")[0] == "ctypes"]:
             del sys.modules[name]
-    flush_c_streams = functools.partial(libc.fflush, None)
-    shortcut = runner.Shortcut(flush_c_streams, has_preloads=bool(preload))
+    shortcut = runner.Shortcut(libc, keeper, has_preloads=bool(preload))
     runner.prepare()
     gc.collect()
     for _ in range(8):
@@ -85,6 +83,7 @@ def _load_keeper() -> ctypes.PyDLL:
     # PyDLL keeps the interpreter's lock held through a call, as a fork needs.
     keeper = ctypes.PyDLL(f"/proc/self/fd/{library}")
     os.close(library)
+    keeper.toolcell_checkpoint.argtypes, keeper.toolcell_checkpoint.restype = [ctypes.c_bool], ctypes.c_bool
     return keeper
 
 

@@ -22,7 +22,7 @@ class ToolError(Exception):
     __module__ = "hermes_tools"
     #: The tool's name.
     tool = ""
-    #: "failed" or "size"; for a refusal, "not_allowed", "budget", "arguments", "size" or "malformed".
+    #: "failed" or "size"; for a refusal, "not_allowed", "budget", "arguments", "not_approved" and so on.
     reason = "failed"
 
 

@@ -3,37 +3,53 @@
 use std::fmt::Display;
 
 use serde::Serialize;
+use utoipa::ToSchema;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
-#[derive(Clone, Debug, thiserror::Error, Serialize)]
+#[derive(Clone, Debug, thiserror::Error, Serialize, ToSchema)]
+#[schema(as = Refusal)]
 #[error("{message}")]
 pub struct Error {
     pub kind: ErrorKind,
     pub message: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum ErrorKind {
     /// The request or the configuration is wrong.
     Invalid,
-    /// The machine cannot confine a script as asked.
+    Unauthorized,
+    Forbidden,
+    NotFound,
+    /// The session was closed, expired or was lost.
+    Gone,
+    /// The request did not arrive in time.
+    TooSlow,
+    TooLarge,
+    /// The queue is full, or so is the table of sessions.
+    Busy,
+    /// The machine cannot confine a script as asked, or the server is stopping.
     Unavailable,
     Internal,
 }
 
 impl Error {
+    pub fn new(kind: ErrorKind, message: impl Display) -> Self {
+        Error { kind, message: message.to_string() }
+    }
+
     pub fn invalid(message: impl Display) -> Self {
-        Error { kind: ErrorKind::Invalid, message: message.to_string() }
+        Error::new(ErrorKind::Invalid, message)
     }
 
     pub fn unavailable(message: impl Display) -> Self {
-        Error { kind: ErrorKind::Unavailable, message: message.to_string() }
+        Error::new(ErrorKind::Unavailable, message)
     }
 
     pub fn internal(message: impl Display) -> Self {
-        Error { kind: ErrorKind::Internal, message: message.to_string() }
+        Error::new(ErrorKind::Internal, message)
     }
 }
 

@@ -22,6 +22,8 @@ pub mod rpc;
 pub mod sandbox;
 
 mod error;
+mod event;
 mod util;
 
 pub use error::{Error, ErrorKind, Result};
+pub use event::{Event, Events, Stream};

@@ -127,3 +127,22 @@ impl Drop for StagedFile {
         }
     }
 }
+
+/// Dates the file at `path` beneath `root` so that one look shows if it has been written to since.
+pub fn mark_seen(file: &File, root: &OwnedFd, path: &Path) {
+    let _ = file.set_modified(std::time::SystemTime::UNIX_EPOCH + date_of_seen(root, path));
+}
+
+pub fn is_seen(root: &OwnedFd, path: &Path) -> bool {
+    let (found, date) = (rustix::fs::statat(root, path, AtFlags::SYMLINK_NOFOLLOW), date_of_seen(root, path));
+    found
+        .is_ok_and(|found| (found.st_mtime as u64, found.st_mtime_nsec) == (date.as_secs(), date.subsec_nanos().into()))
+}
+
+/// It depends on the place, since a copy or a move keeps a file's date.
+fn date_of_seen(root: &OwnedFd, path: &Path) -> std::time::Duration {
+    use std::hash::BuildHasher;
+    let place = (rustix::fs::fstat(root).map_or(0, |found| found.st_ino), path);
+    let nanoseconds = std::hash::BuildHasherDefault::<std::hash::DefaultHasher>::new().hash_one(place) % 1_000_000_000;
+    std::time::Duration::new(toolcell_keeper::private::UNTOUCHED as u64, nanoseconds as u32)
+}

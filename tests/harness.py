@@ -5,10 +5,12 @@ import os
 import pathlib
 import subprocess
 import sys
+import tempfile
 import time
 from dataclasses import dataclass
 from unittest import mock
 
+import httpx
 from toolcell import Result, Sandbox
 
 ROOT = pathlib.Path(__file__).parent.parent
@@ -148,3 +150,43 @@ def eventually(condition, seconds=20):
     while not (outcome := condition()) and time.monotonic() < deadline:
         time.sleep(0.01)
     return outcome
+
+
+class Server:
+    """`toolcell serve` on a free loopback port, from its ready file to its exit. Its log is a file."""
+
+    def __init__(self, *arguments, environment=None, python=sys.executable):
+        self._folder = tempfile.TemporaryDirectory(prefix="tc-server-")
+        self.ready_file, self.log_file = (pathlib.Path(self._folder.name, name) for name in ("ready.json", "log"))
+        command = [BINARY, "serve", "--port=0", f"--ready-file={self.ready_file}", f"--python={python}"]
+        with self.log_file.open("wb") as log:
+            self.process = subprocess.Popen(
+                [*command, *map(str, arguments)], stderr=log, env={**os.environ, **(environment or {})}
+            )
+        eventually(lambda: self.ready_file.exists() or self.process.poll() is not None, seconds=120)
+        assert self.ready_file.exists(), self.log_file.read_text()
+        ready = json.loads(self.ready_file.read_text())
+        self.port, self.token, self.pid = ready["port"], ready["token"], ready["pid"]
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.headers = {"Authorization": f"Bearer {self.token}"}
+
+    def client(self, **options):
+        return httpx.Client(
+            **{"base_url": self.url, "headers": self.headers, "timeout": 120, "trust_env": False, **options}
+        )
+
+    def sandbox(self, **options):
+        return Sandbox(url=self.url, token=self.token, **options)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        # The second signal cancels the runs that a test has left.
+        for _ in range(600):
+            self.process.terminate()
+            if eventually(lambda: self.process.poll() is not None, seconds=0.1):
+                break
+        self.process.kill()
+        self.process.wait()
+        self._folder.cleanup()

@@ -184,10 +184,10 @@ def test_json_rpc_from_any_language():
             return json.loads(server.stdout.readline())
 
         code = "from hermes_tools import add\nprint(add(1, 2))\nadd(3, 4)"
-        call = exchange({"id": "run", "method": "execute", "params": {"code": code, "tools": [tool]}})
+        call = exchange({"id": "run", "method": "execute", "params": {"code": code, "tools": [tool], "trace_id": "t"}})
         assert (call["method"], call["params"]) == (
             "tool.call",
-            {"name": "add", "request": "run", "arguments": {"a": 1, "b": 2}},
+            {"name": "add", "request": "run", "trace_id": "t", "arguments": {"a": 1, "b": 2}},
         )
         call = exchange({"id": call["id"], "result": None})
         reply = exchange({"id": call["id"], "error": {"code": 1, "message": "too big"}})
@@ -208,7 +208,7 @@ def test_the_readmes_first_command():
 def test_the_wheel_works_on_the_oldest_python(tmp_path):
     (wheel,) = (ROOT / "target/rigs/wheel").glob("*.whl")
     subprocess.run([ROOT / "target/rigs/python-3.9/bin/python", "-m", "venv", tmp_path / "venv"], check=True)
-    subprocess.run([tmp_path / "venv/bin/pip", "install", "--quiet", "--no-index", wheel], check=True)
+    subprocess.run([tmp_path / "venv/bin/pip", "install", "--quiet", wheel], check=True)
     output = subprocess.check_output(
         [tmp_path / "venv/bin/python", ROOT / "examples/orders.py"], env={"HOME": str(tmp_path)}
     )

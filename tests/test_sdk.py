@@ -55,7 +55,7 @@ def test_the_result_has_every_field(box):
             "isolation": "namespaces",
             "transport": "uds",
         },
-        **dict.fromkeys(["value", "error", "error_kind", "truncated"]),
+        **dict.fromkeys(["value", "error", "error_kind", "truncated", "variables"]),
         **{"tool_calls_made": 0, "tool_calls_failed": 0, "artifacts": [], "discarded": []},
     }
 
@@ -319,7 +319,7 @@ with toolcell.Sandbox() as box:
         ({"timeout": 0}, "above 0"),
         ({"workspace": "/no/such"}, "workspace /no/such: No such file"),
         ({"stdin": "x" * (65 << 20)}, "message_mb"),
-        ({"stdin": "\udce9"}, "params"),
+        ({"stdin": "\udce9"}, "stdin: lone"),
     ],
     ids=["long", "zero", "workspace", "large", "surrogate"],
 )

@@ -17,6 +17,8 @@ use rustix::thread::{CapabilitySet, CapabilitySets};
 use crate::cgroup::Cgroups;
 use crate::failure::{Result, Step};
 use crate::keeper::Keeper;
+use crate::member::Member;
+use crate::supervisor::Supervisor;
 use crate::wire::{self, Report};
 use crate::{Failure, Listener, Plan, Tier, landlock, mounts, private, sys};
 
@@ -126,8 +128,8 @@ pub(crate) fn enter(user: User, fds: CellFds) {
     let mut keeper = Keeper::new(plan, server);
     match build(&mut keeper, user, control, stdio) {
         // The interpreter has closed the keeper's descriptors already.
-        Ok(None) => std::mem::forget(keeper),
-        Ok(Some(interpreter)) => keeper.keep(interpreter),
+        Ok(false) => std::mem::forget(keeper),
+        Ok(true) => keeper.keep(),
         Err(failure) => keeper.fail(failure),
     }
 }
@@ -142,8 +144,8 @@ fn shed_inheritance(fds: &CellFds) -> Result<Plan> {
     postcard::from_bytes(&bytes).step("read the plan")
 }
 
-/// The keeper's steps. Returns the interpreter's process id, or `None` in the interpreter.
-fn build(keeper: &mut Keeper, user: User, control: OwnedFd, stdio: [OwnedFd; 3]) -> Result<Option<Pid>> {
+/// The keeper's steps. Returns false in the interpreter.
+fn build(keeper: &mut Keeper, user: User, control: OwnedFd, stdio: [OwnedFd; 3]) -> Result<bool> {
     let plan = &keeper.plan;
     // 1. Leave the server's session, and adopt whatever the cell orphans.
     rustix::process::setsid().step("start a session")?;
@@ -171,28 +173,35 @@ fn build(keeper: &mut Keeper, user: User, control: OwnedFd, stdio: [OwnedFd; 3])
         landlock::restrict_keeper(plan)?;
     }
     // 7. Fork the interpreter, and wait until it confirms that it is confined.
+    let Some(interpreter) = fork_interpreter(keeper, control, stdio)? else {
+        std::mem::forget(handles);
+        return Ok(false);
+    };
+    keeper.members.push(Member::new(&keeper.plan, interpreter, None));
+    let handles: Vec<_> = handles.iter().map(AsFd::as_fd).collect();
+    wire::send(&keeper.server, &Report::Ready, &handles).step("reach the server")?;
+    Ok(true)
+}
+
+/// Returns the interpreter's process id once it is confined, or `None` in the interpreter.
+pub(crate) fn fork_interpreter(keeper: &mut Keeper, control: OwnedFd, stdio: [OwnedFd; 3]) -> Result<Option<i32>> {
     let (ours, theirs) = wire::pair().step("create a socket pair")?;
     let Some(interpreter) = sys::fork().step("fork the interpreter")? else {
-        start_interpreter(plan, &keeper.cgroups, theirs, control, stdio);
-        std::mem::forget((ours, handles));
+        start_interpreter(&keeper.plan, &keeper.cgroups, theirs, control, stdio);
+        std::mem::forget(ours);
         return Ok(None);
     };
     drop((theirs, control, stdio));
-    retire_from_parent().step("drop the keeper's privileges")?;
-    let mut notifications = None;
+    retire_from_parent(&keeper.plan).step("drop the keeper's privileges")?;
     let mut confirmed = false;
-    while let Some((outcome, fds)) = wire::receive::<Result<()>>(&ours).step("hear from the interpreter")? {
+    while let Some((outcome, fds)) =
+        wire::receive_into::<Result<()>>(&ours, &mut [0; 1024]).step("hear from the interpreter")?
+    {
         outcome?;
         confirmed = true;
-        notifications = fds.into_iter().next();
+        keeper.supervisors.extend(fds.into_iter().map(Supervisor::new));
     }
-    if !confirmed {
-        return Err("it died first").step("confine the interpreter");
-    }
-    keeper.supervise(notifications);
-    let handles: Vec<_> = handles.iter().map(AsFd::as_fd).collect();
-    wire::send(&keeper.server, &Report::Ready, &handles).step("reach the server")?;
-    Ok(Some(interpreter))
+    confirmed.then_some(Some(interpreter.as_raw_pid())).ok_or("it died first").step("confine the interpreter")
 }
 
 /// Fills the private folder. Returns it, the workspace and the listener, for the server.
@@ -231,19 +240,30 @@ fn furnish(plan: &Plan) -> Result<Vec<OwnedFd>> {
 }
 
 /// Leaves the keeper nothing of its parent's that it does not need, and closed to inspection.
-fn retire_from_parent() -> io::Result<()> {
+fn retire_from_parent(plan: &Plan) -> io::Result<()> {
     let null = File::options().read(true).write(true).open("/dev/null")?;
     rustix::stdio::dup2_stdin(&null)?;
     rustix::stdio::dup2_stdout(&null)?;
     rustix::stdio::dup2_stderr(&null)?;
     rustix::thread::set_name(c"cell-keeper")?;
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    // Removing a control group may need DAC_OVERRIDE, so that one can be raised again.
-    let permitted = rustix::thread::capabilities(None)?.permitted & CapabilitySet::DAC_OVERRIDE;
-    Ok(set_capabilities(CapabilitySet::empty(), permitted)?)
+    // To be raised again for removing a control group, and for renewing a session's mounts.
+    let mut needed = CapabilitySet::DAC_OVERRIDE;
+    needed.set(CapabilitySet::SYS_ADMIN, plan.tier == Tier::Namespaces && plan.view.has_exceptions());
+    Ok(set_capabilities(CapabilitySet::empty(), rustix::thread::capabilities(None)?.permitted & needed)?)
 }
 
-pub(crate) fn set_capabilities(effective: CapabilitySet, permitted: CapabilitySet) -> rustix::io::Result<()> {
+/// Runs `work` with the capabilities that the keeper has kept in reserve.
+pub(crate) fn with_privileges<T>(work: impl FnOnce() -> T) -> T {
+    let held = rustix::thread::capabilities(None).map_or(CapabilitySet::empty(), |held| held.permitted);
+    let _ = set_capabilities(held, held);
+    let outcome = work();
+    // The supervisor must not act with them.
+    set_capabilities(CapabilitySet::empty(), held).unwrap_or_else(|_| sys::exit(1));
+    outcome
+}
+
+fn set_capabilities(effective: CapabilitySet, permitted: CapabilitySet) -> rustix::io::Result<()> {
     rustix::thread::set_capabilities(None, CapabilitySets { effective, permitted, inheritable: CapabilitySet::empty() })
 }
 
@@ -264,6 +284,9 @@ fn start_interpreter(plan: &Plan, cgroups: &Cgroups, keeper: OwnedFd, control: O
         sys::exit(1);
     }
     drop(notifications);
+    // A session's later interpreter has these from the keeper.
+    let _ = rustix::process::set_dumpable_behavior(DumpableBehavior::Dumpable);
+    sys::set_disposition(libc::SIGALRM, libc::SIG_DFL);
     sys::block_signals(false);
     if let Some(program) = &plan.program {
         let Err(failure) = sys::execute(program).step(format_args!("start {}", program.argv[0].display()));

@@ -14,6 +14,9 @@ pub(crate) struct Cgroups {
     /// By descriptor, since the `namespaces` tier leaves their paths behind.
     made: Vec<(OwnedFd, Cgroup)>,
     join_files: Vec<OwnedFd>,
+    memory_files: Vec<OwnedFd>,
+    /// How often each limit had been hit at the last look.
+    hits: Vec<(Limit, u64)>,
 }
 
 impl Cgroups {
@@ -31,7 +34,9 @@ impl Cgroups {
         self.made.push((parent, cgroup.clone()));
         let folder = folder?;
         for (file, value) in &cgroup.settings {
-            sys::write_setting(&folder, file, value)?;
+            let opened = rustix::fs::openat(&folder, file, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
+            rustix::io::write(&opened, value.as_bytes())?;
+            self.memory_files.extend(cgroup.memory_files.contains(file).then_some(opened));
         }
         self.join_files.push(rustix::fs::openat(
             folder,
@@ -47,8 +52,14 @@ impl Cgroups {
         self.join_files.iter().try_for_each(|file| rustix::io::write(file, b"0").map(drop)).step("join a control group")
     }
 
-    pub(crate) fn limits_reached(&self) -> Vec<Limit> {
-        let mut reached = Vec::new();
+    pub(crate) fn set_memory(&self, bytes: u64) -> Result<()> {
+        let set = |file| rustix::io::write(file, bytes.to_string().as_bytes()).map(drop);
+        self.memory_files.iter().try_for_each(set).step("lower the memory limit")
+    }
+
+    /// The limits that were hit since the last call.
+    pub(crate) fn limits_reached(&mut self) -> Vec<Limit> {
+        let mut hits = Vec::new();
         for (parent, cgroup) in &self.made {
             for (file, key, limit) in &cgroup.counters {
                 let mut text = String::new();
@@ -57,13 +68,12 @@ impl Cgroups {
                 {
                     let _ = File::from(file).read_to_string(&mut text);
                 }
-                if text.lines().filter_map(|line| line.split_once(' ')).any(|(name, count)| name == key && count != "0")
-                {
-                    reached.push(*limit);
-                }
+                let count = text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok());
+                hits.extend(count.filter(|count| *count > 0).map(|count| (*limit, count)));
             }
         }
-        reached
+        let before = std::mem::replace(&mut self.hits, hits);
+        self.hits.iter().filter(|hit| !before.contains(hit)).map(|hit| hit.0).collect()
     }
 
     pub(crate) fn remove(&mut self) {

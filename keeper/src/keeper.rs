@@ -1,8 +1,7 @@
 //! A keeper's life once its cell is built: wait, watch, end everything, clean up.
 
-use std::fs;
 use std::ops::ControlFlow;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
@@ -11,21 +10,35 @@ use rustix::io::Errno;
 use rustix::process::{Pid, WaitOptions};
 
 use crate::cgroup::Cgroups;
+use crate::member::Member;
 use crate::supervisor::Supervisor;
-use crate::wire::{self, Ending, Order, Report};
-use crate::{Failure, Limit, Plan, Tier, Watched, cell, leftovers, sys, tree, watchdog};
+use crate::watchdog::Watchdog;
+use crate::wire::{self, Ending, Report};
+use crate::{Failure, Limit, Plan, Tier, cell, leftovers, sys, tree};
 
-/// The runner's handler for it flushes output and unwinds the script.
-const INTERRUPT: i32 = libc::SIGXCPU;
+/// How many times the keeper looks for what an interpreter left, before it ends the whole cell.
+const MAX_SWEEPS: usize = 2000;
 
 pub(crate) struct Keeper {
     pub plan: Plan,
     pub server: OwnedFd,
     pub cgroups: Cgroups,
     pub made_private: bool,
-    supervisor: Option<Supervisor>,
-    has_begun: bool,
-    ending: Ending,
+    pub members: Vec<Member>,
+    pub supervisors: Vec<Supervisor>,
+    pub watchdog: Watchdog,
+    /// The paths that a script may not make, once one has begun.
+    pub forbidden: Vec<PathBuf>,
+    pub ending: Ending,
+    child_signals: Option<OwnedFd>,
+}
+
+/// Why the keeper stops watching.
+pub(crate) enum Exit {
+    ServerLeft,
+    Ended,
+    /// This process is a new interpreter, and no keeper.
+    Interpreter,
 }
 
 impl Keeper {
@@ -35,127 +48,157 @@ impl Keeper {
             server,
             cgroups: Cgroups::default(),
             made_private: false,
-            supervisor: None,
-            has_begun: false,
+            members: Vec::new(),
+            supervisors: Vec::new(),
+            watchdog: Watchdog::default(),
+            forbidden: Vec::new(),
             ending: Ending::default(),
+            child_signals: None,
         }
     }
 
-    pub(crate) fn supervise(&mut self, notifications: Option<OwnedFd>) {
-        self.supervisor = notifications.map(Supervisor::new);
-    }
-
     pub(crate) fn fail(mut self, failure: Failure) -> ! {
-        self.kill_all(None);
+        self.members.clear();
+        self.kill_all();
         self.clean_up();
         let _ = wire::send(&self.server, &Report::Failed(failure), &[]);
         sys::exit(1)
     }
 
-    pub(crate) fn keep(mut self, interpreter: Pid) -> ! {
+    /// Returns only in a further interpreter that the server has asked for, once that is confined.
+    pub(crate) fn keep(mut self) {
         // Whatever goes wrong in here, the cell ends.
-        let server_left = self.watch(interpreter).unwrap_or(false);
-        self.kill_all(Some(interpreter));
-        if self.has_begun {
-            self.ending.quarantined =
-                self.plan.view.absent.iter().filter_map(|path| leftovers::quarantine(path)).collect();
+        let exit = self.watch().unwrap_or(Exit::Ended);
+        if let Exit::Interpreter = exit {
+            return std::mem::forget(self);
         }
-        if !server_left {
-            self.report_ending();
+        self.kill_all();
+        if let Exit::ServerLeft = exit {
+            self.quarantine();
+        } else {
+            (self.ending.cpu_seconds, self.ending.peak_memory_kb) = sys::usage_of_children();
+            let ending = std::mem::take(&mut self.ending);
+            let report = Report::Ended(self.complete(ending));
+            for socket in self.members.drain(..).filter_map(|member| member.socket) {
+                let _ = wire::send(socket, &report, &[]);
+            }
+            let _ = wire::send(&self.server, &report, &[]);
             // The server still reads what the cell left in its folder.
-            while let Ok(Some(_)) = wire::receive::<Order>(&self.server) {}
+            while let Ok(Some(_)) = wire::receive_order(&self.server) {}
         }
         self.clean_up();
         sys::exit(0)
     }
 
-    /// Returns when the cell is to end, and whether that is because the server hung up.
-    fn watch(&mut self, interpreter: Pid) -> std::io::Result<bool> {
-        let child_signals = sys::child_signals()?;
-        // Held open, so that the Landlock rule on this folder keeps matching.
-        let _own_proc = (self.plan.tier == Tier::Landlock).then(|| fs::File::open(format!("/proc/{interpreter}")));
-        let mut next_sample = None;
+    fn watch(&mut self) -> std::io::Result<Exit> {
+        self.child_signals = Some(sys::child_signals()?);
         loop {
-            let retry = self.supervisor.as_ref().and_then(Supervisor::next_retry);
-            let wait = next_sample
-                .into_iter()
-                .chain(retry)
-                .min()
-                .map(|due: Instant| due.saturating_duration_since(Instant::now()));
-            let mut fds = vec![PollFd::new(&self.server, PollFlags::IN), PollFd::new(&child_signals, PollFlags::IN)];
-            fds.extend(self.supervisor.iter().map(|supervisor| PollFd::new(supervisor, PollFlags::IN)));
+            let retries = self.supervisors.iter().filter_map(Supervisor::next_retry);
+            let wait = retries.chain(self.watchdog.due).min().map(|due| due.saturating_duration_since(Instant::now()));
+            let members = self.members.iter().map(|member| member.socket.as_ref().unwrap_or(&self.server));
+            let sockets = [&self.server].into_iter().chain(&self.child_signals).chain(members).map(AsFd::as_fd);
+            let watched = sockets.chain(self.supervisors.iter().map(AsFd::as_fd));
+            let mut fds: Vec<_> = watched.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
             match rustix::event::poll(&mut fds, wait.and_then(|wait| wait.try_into().ok()).as_ref()) {
                 Ok(_) | Err(Errno::INTR) => {}
                 Err(error) => return Err(error.into()),
             }
             let events: Vec<_> = fds.iter().map(PollFd::revents).collect();
-            if !events[0].is_empty() {
-                match wire::receive(&self.server)? {
-                    None => return Ok(true),
-                    Some((Order::Begin, _)) => self.has_begun = true,
-                    Some((Order::Kill, _)) => return Ok(false),
-                    Some((Order::Interrupt, _)) => sys::kill(interpreter.as_raw_pid(), INTERRUPT)?,
-                    Some((Order::Watch, _)) => {
-                        next_sample = (self.plan.limits.watched != Watched::default()).then(Instant::now)
-                    }
-                }
-            }
-            // Orders first: one that was sent before the interpreter ended must still be heard.
-            if events[0].is_empty() && !events[1].is_empty() {
-                let _ = rustix::io::read(&child_signals, &mut [0; 128]);
-                while let Ok(Some(pid)) = self.reap(Some(interpreter), WaitOptions::NOHANG) {
-                    if pid == interpreter {
-                        return Ok(false);
-                    }
-                }
-            }
-            if let Some(supervisor) = &mut self.supervisor {
-                supervisor.serve(&self.plan, events[2].contains(PollFlags::IN));
-            }
-            if next_sample.is_some_and(|due| due <= Instant::now()) {
-                match watchdog::sample(&self.plan) {
-                    Ok(due) => next_sample = Some(due),
-                    Err(limit) => {
-                        self.ending.killed_for = Some(limit);
-                        return Ok(false);
-                    }
-                }
+            let (member_events, supervisor_events) = events[2..].split_at(self.members.len());
+
+            let mut supervisor_events = supervisor_events.iter();
+            self.supervisors.retain_mut(|supervisor| {
+                let events = supervisor_events.next().copied().unwrap_or(PollFlags::empty());
+                supervisor.serve(&self.plan, events.contains(PollFlags::IN));
+                !events.contains(PollFlags::HUP)
+            });
+            // Orders first: one that was sent before an interpreter ended must still be heard.
+            let exit = match member_events.iter().position(|events| !events.is_empty()) {
+                _ if !events[0].is_empty() => self.obey_for_cell()?,
+                Some(index) => self.obey_for_member(index)?,
+                None if !events[1].is_empty() => self.notice_exits(),
+                None => None,
+            };
+            if let Some(exit) = exit.or_else(|| self.hold_limits()) {
+                return Ok(exit);
             }
         }
     }
 
-    fn reap(&mut self, interpreter: Option<Pid>, options: WaitOptions) -> rustix::io::Result<Option<Pid>> {
-        // Also children made with an exit signal other than SIGCHLD.
-        let options = options | WaitOptions::from_bits_retain(libc::__WALL as u32);
-        let Some((pid, status)) = rustix::process::wait(options)? else { return Ok(None) };
-        if Some(pid) == interpreter {
-            self.ending.exit_code =
-                status.exit_status().or(status.terminating_signal().map(|signal| -signal)).unwrap_or(-1);
+    /// In a session, a limit ends only the interpreters that are running a script.
+    fn hold_limits(&mut self) -> Option<Exit> {
+        let is_running = |member: &Member| member.watched_since.is_some();
+        let limit = self.watchdog.check(&self.plan, self.members.iter().any(is_running))?;
+        if !self.members.iter().any(|member| member.socket.is_some() && is_running(member)) {
+            self.ending.killed_for = Some(limit);
+            return Some(Exit::Ended);
         }
-        Ok(Some(pid))
+        for member in self.members.iter_mut().filter(|member| is_running(member)) {
+            member.killed_for = Some(limit);
+            member.kill();
+        }
+        None
+    }
+
+    fn notice_exits(&mut self) -> Option<Exit> {
+        let _ = self.child_signals.as_ref().map(|signals| rustix::io::read(signals, &mut [0; 128]));
+        let mut ended = Vec::new();
+        for _ in 0..MAX_SWEEPS {
+            while let Ok(Some((pid, ending))) = reap(WaitOptions::NOHANG) {
+                match self.members.iter().position(|member| member.pid == pid.as_raw_pid()) {
+                    Some(index) if self.members[index].socket.is_none() => {
+                        self.ending.exit_code = ending.exit_code;
+                        return Some(Exit::Ended);
+                    }
+                    Some(index) => ended.push((self.members.remove(index), ending)),
+                    None => {}
+                }
+            }
+            if ended.iter().filter(|(member, _)| member.kill_orphans(self.members.is_empty())).count() == 0 {
+                for (member, mut ending) in ended {
+                    ending.cpu_seconds =
+                        member.watched_since.map_or(0.0, |then| ending.cpu_seconds - then.cpu).max(0.0);
+                    let report = Report::Ended(self.complete(Ending { killed_for: member.killed_for, ..ending }));
+                    let _ = member.socket.map(|socket| wire::send(socket, &report, &[]));
+                }
+                return None;
+            }
+            std::thread::sleep(Duration::from_micros(500));
+        }
+        Some(Exit::Ended)
     }
 
     /// Returns once no descendant is left.
-    fn kill_all(&mut self, interpreter: Option<Pid>) {
+    fn kill_all(&mut self) {
+        let only = self.members.iter().find(|member| member.socket.is_none()).map(|member| member.pid);
+        let mut reap = |options| {
+            let reaped = reap(options)?;
+            if let Some((_, ending)) =
+                reaped.as_ref().filter(|(pid, _)| only.is_none_or(|only| only == pid.as_raw_pid()))
+            {
+                self.ending.exit_code = ending.exit_code;
+            }
+            Ok(reaped.is_some())
+        };
         if self.plan.tier == Tier::Namespaces && rustix::process::getpid().is_init() {
             // In the cell's own PID namespace this reaches the cell and nothing else, atomically.
             let _ = sys::kill(-1, libc::SIGKILL);
             let is_absent = |path: &PathBuf| sys::open_planned(path).is_err_and(|error| error == Errno::NOENT);
-            if interpreter.is_some() && self.plan.view.absent.iter().all(is_absent) {
+            if only.is_some() && self.plan.view.absent.iter().all(is_absent) {
                 let _ = wire::send(&self.server, &Report::Stopped, &[]);
             }
-            while let Ok(_) | Err(Errno::INTR) = self.reap(interpreter, WaitOptions::empty()) {}
+            while let Ok(_) | Err(Errno::INTR) = reap(WaitOptions::empty()) {}
             return;
         }
         let mut pause = Duration::from_micros(100);
         loop {
-            match self.reap(interpreter, WaitOptions::NOHANG) {
-                Ok(Some(_)) => continue,
-                Ok(None) => {}
+            match reap(WaitOptions::NOHANG) {
+                Ok(true) => continue,
+                Ok(false) => {}
                 Err(_) => return,
             }
             // A process that was missed is orphaned to the keeper, and found in the next round.
-            tree::walk(|pid, _| {
+            tree::walk(tree::own_pid(), |pid, _| {
                 let _ = sys::kill(-pid, libc::SIGKILL);
                 let _ = sys::kill(pid, libc::SIGKILL);
                 ControlFlow::Continue(())
@@ -165,24 +208,39 @@ impl Keeper {
         }
     }
 
-    fn report_ending(&mut self) {
-        let (plan, ending) = (&self.plan, &mut self.ending);
-        (ending.cpu_seconds, ending.peak_memory_kb) = sys::usage_of_children();
-        if ending.exit_code != 0 {
+    fn quarantine(&self) -> Vec<PathBuf> {
+        self.forbidden.iter().filter_map(|path| leftovers::quarantine(path)).collect()
+    }
+
+    /// Adds what the cell has done to its limits and its files since the last account.
+    pub(crate) fn complete(&mut self, mut ending: Ending) -> Ending {
+        ending.quarantined = self.quarantine();
+        if ending.exit_code != 0 || self.members.iter().any(|member| member.socket.is_some()) {
             ending.reached = self.cgroups.limits_reached();
             let full = |path| rustix::fs::statvfs(path).is_ok_and(|space| space.f_bavail == 0 || space.f_favail == 0);
-            ending.reached.extend((plan.tier == Tier::Namespaces && full(&plan.private)).then_some(Limit::Scratch));
+            let is_full = self.plan.tier == Tier::Namespaces && full(&self.plan.private);
+            ending.reached.extend(is_full.then_some(Limit::Scratch));
         }
-        let _ = wire::send(&self.server, &Report::Ended(ending.clone()), &[]);
+        ending
     }
 
     fn clean_up(&mut self) {
-        if let Ok(held) = rustix::thread::capabilities(None) {
-            let _ = cell::set_capabilities(held.permitted, held.permitted);
-        }
-        self.cgroups.remove();
-        if self.made_private && self.plan.tier != Tier::Namespaces {
-            let _ = leftovers::remove_tree(&self.plan.private);
-        }
+        cell::with_privileges(|| {
+            self.cgroups.remove();
+            if self.made_private && self.plan.tier != Tier::Namespaces {
+                let _ = leftovers::remove_tree(&self.plan.private);
+            }
+        });
     }
+}
+
+/// A child that has ended, with its exit code and what it used.
+fn reap(options: WaitOptions) -> rustix::io::Result<Option<(Pid, Ending)>> {
+    // Also children made with an exit signal other than SIGCHLD.
+    let options = options | WaitOptions::from_bits_retain(libc::__WALL as u32);
+    let (cpu_before, _) = sys::usage_of_children();
+    let Some((pid, status)) = rustix::process::wait(options)? else { return Ok(None) };
+    let exit_code = status.exit_status().or(status.terminating_signal().map(|signal| -signal)).unwrap_or(-1);
+    let (cpu, peak_memory_kb) = sys::usage_of_children();
+    Ok(Some((pid, Ending { exit_code, cpu_seconds: cpu - cpu_before, peak_memory_kb, ..Ending::default() })))
 }

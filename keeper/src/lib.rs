@@ -8,11 +8,14 @@
 
 mod cell;
 mod cgroup;
+mod checkpoint;
 mod failure;
 mod keeper;
 mod landlock;
 mod leftovers;
+mod member;
 mod mounts;
+mod orders;
 mod plan;
 mod supervisor;
 mod sys;

@@ -2,9 +2,9 @@
 
 use std::ffi::OsStr;
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags, StatxAttributes, StatxFlags};
 use rustix::io::Errno;
 use rustix::mount::{
     FsMountFlags, FsOpenFlags, MountAttrFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
@@ -62,6 +62,29 @@ pub(crate) fn swap_root(plan: &Plan) -> Result<()> {
         .and_then(|()| rustix::process::pivot_root(".", "."))
         .and_then(|()| rustix::mount::unmount(".", UnmountFlags::DETACH))
         .tier_step("swap the root")
+}
+
+/// Mounts each entry of the view that has lost its mount again. Returns the protected ones that are gone.
+pub(crate) fn renew(plan: &Plan) -> Result<Vec<PathBuf>> {
+    let root = Root(sys::open_planned(Path::new("/")).step("open the cell's root")?);
+    let mut gone = Vec::new();
+    for (path, access) in &plan.view.entries {
+        let found =
+            root.open(path).and_then(|found| rustix::fs::statx(found, "", AtFlags::EMPTY_PATH, StatxFlags::empty()));
+        let renewed = match found {
+            Ok(found) if found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT) => continue,
+            Ok(_) => root.add_entry(path, *access),
+            Err(Errno::NOENT) => {
+                gone.extend((*access != Access::Write).then(|| path.clone()));
+                continue;
+            }
+            Err(error) => Err(error.into()),
+        };
+        let seal =
+            |cover: Option<_>| cover.map_or(Ok(()), |cover| sys::set_mount_flags(cover, READ_ONLY.bits(), false));
+        renewed.and_then(seal).step(format_args!("guard {} again", path.display()))?;
+    }
+    Ok(gone)
 }
 
 /// Makes the file at `path` read-only in this mount namespace.

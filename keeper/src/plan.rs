@@ -110,6 +110,12 @@ impl View {
         self.entries.iter().any(|(path, _)| self.is_guarded(path))
     }
 
+    /// Whether anything in it could lose its rule, or come to exist, by what the host does later.
+    pub fn has_exceptions(&self) -> bool {
+        let is_nested = |(path, _): &(PathBuf, _)| path.parent().is_some_and(|parent| self.access(parent).is_some());
+        !self.absent.is_empty() || self.entries.iter().any(is_nested)
+    }
+
     fn ruled_paths(&self) -> impl Iterator<Item = &PathBuf> {
         self.entries.iter().map(|(path, _)| path).chain(&self.absent)
     }
@@ -158,6 +164,8 @@ pub struct Cgroup {
     pub name: String,
     /// Files to write, in order.
     pub settings: Vec<(String, String)>,
+    /// Those of them that hold the memory limit.
+    pub memory_files: Vec<String>,
     /// The file that a process writes `0` to, to join.
     pub join: String,
     /// A file and a key in it that counts how often a limit was hit.

@@ -33,7 +33,7 @@ pub(crate) fn fork() -> io::Result<Option<Pid>> {
     Ok(Pid::from_raw(check(unsafe { libc::fork() }.into())? as i32))
 }
 
-/// Forks straight into new namespaces, as their first process.
+/// Forks with flags for `clone`, such as those of new namespaces.
 ///
 /// # Safety
 /// libc does not see this fork, so the caller must have one thread.
@@ -124,8 +124,8 @@ pub(crate) fn without_waiting<T>(work: impl FnOnce() -> T) -> T {
     outcome
 }
 
-/// Blocks all signals, or none.
-pub(crate) fn block_signals(all: bool) {
+/// Blocks all signals, or none. Returns those that were blocked.
+pub(crate) fn block_signals(all: bool) -> libc::sigset_t {
     // SAFETY: the set is initialised before it is read.
     unsafe {
         let mut set = std::mem::zeroed();
@@ -134,8 +134,24 @@ pub(crate) fn block_signals(all: bool) {
         } else {
             libc::sigemptyset(&mut set)
         };
-        libc::sigprocmask(libc::SIG_SETMASK, &set, ptr::null_mut());
+        restore_signals(&set)
     }
+}
+
+pub(crate) fn restore_signals(blocked: &libc::sigset_t) -> libc::sigset_t {
+    let mut before = *blocked;
+    // SAFETY: both are valid sets.
+    unsafe { libc::sigprocmask(libc::SIG_SETMASK, blocked, &mut before) };
+    before
+}
+
+/// The nanoseconds of processor time that a process has had.
+pub(crate) fn cpu_time(pid: i32) -> Option<u64> {
+    let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
+    // SAFETY: each call only writes to its last argument.
+    let is_read =
+        unsafe { libc::clock_getcpuclockid(pid, &mut clock) == 0 && libc::clock_gettime(clock, &mut time) == 0 };
+    is_read.then_some(time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)
 }
 
 /// A descriptor that is readable while a blocked SIGCHLD is pending.

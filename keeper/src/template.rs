@@ -58,7 +58,7 @@ pub unsafe extern "C" fn toolcell_fork_cells() {
     let server = unsafe { BorrowedFd::borrow_raw(CONTROL_FD) };
     sys::set_disposition(libc::SIGCHLD, libc::SIG_IGN);
     use_huge_pages();
-    while let Ok(Some((tier, fds))) = wire::receive::<Tier>(server) {
+    while let Ok(Some((tier, fds))) = wire::receive_into::<Tier>(server, &mut [0]) {
         let Some(fds) = CellFds::from_received(fds) else { continue };
         // SAFETY: the caller's promise.
         if let Some(user) = unsafe { cell::fork_keeper(tier, &fds) } {

@@ -4,14 +4,17 @@ use std::fmt::Display;
 use std::fs;
 use std::ops::ControlFlow;
 
-/// Visits each descendant, parents first, with its number of threads, until told to stop.
-pub(crate) fn walk(mut visit: impl FnMut(i32, u64) -> ControlFlow<()>) {
-    let own = rustix::process::getpid().as_raw_pid();
-    let mut waiting = std::collections::VecDeque::from([own]);
+pub(crate) fn own_pid() -> i32 {
+    rustix::process::getpid().as_raw_pid()
+}
+
+/// Visits each descendant of `top`, parents first, with its number of threads, until told to stop.
+pub(crate) fn walk(top: i32, mut visit: impl FnMut(i32, u64) -> ControlFlow<()>) {
+    let mut waiting = std::collections::VecDeque::from([top]);
     while let Some(pid) = waiting.pop_front() {
         let Ok(entries) = fs::read_dir(format!("/proc/{pid}/task")) else { continue };
         let threads: Vec<_> = entries.flatten().map(|entry| entry.path()).collect();
-        if pid != own && visit(pid, threads.len() as u64).is_break() {
+        if pid != top && visit(pid, threads.len() as u64).is_break() {
             return;
         }
         for thread in threads {
@@ -21,9 +24,9 @@ pub(crate) fn walk(mut visit: impl FnMut(i32, u64) -> ControlFlow<()>) {
     }
 }
 
-pub(crate) fn descendants() -> Vec<i32> {
+pub(crate) fn beneath(top: i32) -> Vec<i32> {
     let mut found = Vec::new();
-    walk(|pid, _| {
+    walk(top, |pid, _| {
         found.push(pid);
         ControlFlow::Continue(())
     });
@@ -48,6 +51,34 @@ pub fn is_beneath(mut id: i32, keeper: i32) -> bool {
         id = parent;
     }
     false
+}
+
+/// In seconds.
+#[derive(Clone, Copy)]
+pub(crate) struct Times {
+    pub cpu: f64,
+    /// Ready to run, with no processor free.
+    pub waiting: f64,
+}
+
+/// The times of a process and its descendants, past and present.
+pub(crate) fn times(top: i32) -> Times {
+    let numbers = |text: &str| text.split_whitespace().map(|word| word.parse().unwrap_or(0.0)).collect::<Vec<f64>>();
+    let (mut cpu, mut living_cpu, mut waiting) = (0.0, 0.0, 0.0);
+    for pid in [top].into_iter().chain(beneath(top)) {
+        let stat = fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();
+        let fields = numbers(String::from_utf8_lossy(&stat).rsplit(')').next().unwrap_or_default());
+        // Its own time and its reaped children's, in user and in kernel mode.
+        cpu += fields.iter().skip(11).take(4).sum::<f64>() / rustix::param::clock_ticks_per_second() as f64;
+        for thread in fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten() {
+            let schedstat = fs::read_to_string(thread.path().join("schedstat")).unwrap_or_default();
+            if let [running, queued, ..] = numbers(&schedstat)[..] {
+                (living_cpu, waiting) = (living_cpu + running / 1e9, waiting + queued / 1e9);
+            }
+        }
+    }
+    // The kernel forgets how long a thread that has ended waited. It will have fared as the others did.
+    Times { cpu, waiting: if living_cpu > 0.0 { waiting * (cpu / living_cpu).max(1.0) } else { 0.0 } }
 }
 
 pub(crate) struct Memory {

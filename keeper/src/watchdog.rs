@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use rustix::fs::{AtFlags, CWD, Dir, FileType};
 
 use crate::leftovers::open_folder;
-use crate::{Limit, Plan, Watched, tree};
+use crate::{Limit, Plan, Watched, sys, tree};
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(5);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
@@ -19,16 +19,47 @@ const BLOCK: u64 = 4096;
 /// Past this a tree is not measured, and counts as full.
 const MAX_DEPTH: usize = 256;
 
-/// When the next sample is due, or the limit that the cell is over.
-pub(crate) fn sample(plan: &Plan) -> Result<Instant, Limit> {
-    let started = Instant::now();
+#[derive(Default)]
+pub(crate) struct Watchdog {
+    /// `None` until it is started.
+    pub due: Option<Instant>,
+    /// The processes of the last sample, with the processor time that each had had.
+    seen: Vec<(i32, Option<u64>)>,
+}
+
+impl Watchdog {
+    pub(crate) fn start(&mut self, plan: &Plan) {
+        self.due = (plan.limits.watched != Watched::default()).then(Instant::now);
+    }
+
+    /// The limit that the cell is over, if a sample is due.
+    pub(crate) fn check(&mut self, plan: &Plan, is_running: bool) -> Option<Limit> {
+        let started = Instant::now();
+        self.due.filter(|due| *due <= started)?;
+        // A thousand idle sessions should not keep a processor busy.
+        let is_still = || !self.seen.is_empty() && self.seen.iter().all(|&(pid, time)| sys::cpu_time(pid) == time);
+        if !is_running && is_still() {
+            self.due = Some(started + LONGEST_PAUSE);
+            return None;
+        }
+        self.seen.clear();
+        let over = sample(plan, &mut self.seen).err();
+        // Killed processes take a moment to give their memory back.
+        let shortest = if over.is_some() { LONGEST_PAUSE } else { SHORTEST_PAUSE };
+        self.due = Some(Instant::now() + (started.elapsed() * 20).clamp(shortest, LONGEST_PAUSE));
+        over
+    }
+}
+
+fn sample(plan: &Plan, seen: &mut Vec<(i32, Option<u64>)>) -> Result<(), Limit> {
     let limits = &plan.limits;
-    let (mut processes, mut tasks) = (Vec::new(), 0);
-    tree::walk(|pid, threads| {
-        processes.push(pid);
+    let mut tasks = 0;
+    tree::walk(tree::own_pid(), |pid, threads| {
+        seen.push((pid, sys::cpu_time(pid)));
         tasks += threads;
         if tasks > limits.tasks { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     });
+    let processes: Vec<_> = seen.iter().map(|&(pid, _)| pid).collect();
     let Watched { memory, tasks: watch_tasks, scratch } = limits.watched;
     if watch_tasks && tasks > limits.tasks {
         return Err(Limit::Tasks);
@@ -41,7 +72,7 @@ pub(crate) fn sample(plan: &Plan) -> Result<Instant, Limit> {
     if scratch && on_disk.saturating_add(scratch_used(plan)) > limits.scratch_bytes {
         return Err(Limit::Scratch);
     }
-    Ok(Instant::now() + (started.elapsed() * 20).clamp(SHORTEST_PAUSE, LONGEST_PAUSE))
+    Ok(())
 }
 
 fn exceeds_memory(processes: &[i32], limit: u64) -> bool {

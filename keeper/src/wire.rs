@@ -16,29 +16,50 @@ use crate::{Failure, Limit};
 
 const MAX_FDS: usize = 6;
 const MAX_PACKET: usize = 16 * 1024;
+/// A larger buffer would cost each waiting process pages of its own.
+const MAX_ORDER: usize = 32;
 
-/// From the server. Closing the socket ends the cell.
+/// From the server. Closing the socket ends the cell, or the one interpreter whose socket it is.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Order {
     /// A script is about to run. Until then, a forbidden path that appears is the host's own.
     Begin,
     /// The run is lasting long enough to need the watchdog.
     Watch,
+    /// Answered by `Waited`.
+    Measure,
     /// Ask the interpreter to flush its output and unwind.
     Interrupt,
     Kill,
+    /// To this many bytes. Answered by `Ready` or `Failed`.
+    LowerMemory(u64),
+    /// Make this process, or else the cell's first interpreter, a session's: its end is not the cell's.
+    /// Carries a socket for its orders, on which `Ready` answers with a pidfd, or `Failed`.
+    Follow(Option<i32>),
+    /// Start a new interpreter, and follow it. After that socket come its control and standard descriptors.
+    Spawn,
+    /// A session's next script is about to run. Answered by `Ready` or `Failed`.
+    Resume,
+    /// A session's script has ended. Answered by `Settled`.
+    Settle {
+        was_stopped: bool,
+    },
 }
 
 /// From the keeper.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Report {
-    /// The cell is confined. Carries its private folder, its workspace and its listener, if any.
+    /// The cell is confined. The first carries its private folder, its workspace and its listener, if any.
     Ready,
     Failed(Failure),
+    /// The seconds that the run's threads have spent waiting for a processor since `Watch`.
+    Waited(f64),
+    /// The account of a run whose interpreter lives on.
+    Settled(Ending),
     /// Every process of the cell has been sent SIGKILL at once, so none runs another instruction,
     /// and it made no forbidden path. Otherwise only `Ended` comes.
     Stopped,
-    /// No process of the cell is left.
+    /// No process of the cell is left, or none of this interpreter's.
     Ended(Ending),
 }
 
@@ -75,12 +96,30 @@ pub fn send(socket: impl AsFd, message: &impl Serialize, fds: &[BorrowedFd]) -> 
 
 /// The next message, or `None` once the other end has closed.
 pub fn receive<T: DeserializeOwned>(socket: impl AsFd) -> io::Result<Option<(T, Vec<OwnedFd>)>> {
-    let mut packet = [0; MAX_PACKET];
+    receive_into(socket, &mut [0; MAX_PACKET])
+}
+
+pub(crate) fn receive_order(socket: impl AsFd) -> io::Result<Option<(Order, Vec<OwnedFd>)>> {
+    receive_into(socket, &mut [0; MAX_ORDER])
+}
+
+/// Sends descriptors with one byte, which also suits a stream socket.
+pub fn send_descriptors(socket: impl AsFd, fds: &[BorrowedFd]) -> io::Result<()> {
+    send(socket, &true, fds)
+}
+
+pub(crate) fn receive_descriptors<const N: usize>(socket: impl AsFd) -> Option<[OwnedFd; N]> {
+    receive_into::<bool>(socket, &mut [0]).ok()??.1.try_into().ok()
+}
+
+pub(crate) fn receive_into<T: DeserializeOwned>(
+    socket: impl AsFd,
+    packet: &mut [u8],
+) -> io::Result<Option<(T, Vec<OwnedFd>)>> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let received = loop {
-        match rustix::net::recvmsg(&socket, &mut [IoSliceMut::new(&mut packet)], &mut control, RecvFlags::CMSG_CLOEXEC)
-        {
+        match rustix::net::recvmsg(&socket, &mut [IoSliceMut::new(packet)], &mut control, RecvFlags::CMSG_CLOEXEC) {
             // A peer that closes with unread input reports a reset first, then what it had sent.
             Err(rustix::io::Errno::INTR | rustix::io::Errno::CONNRESET) => {}
             result => break result?,

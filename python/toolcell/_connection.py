@@ -11,16 +11,18 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
-import os
 import select
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from toolcell._errors import ConnectionLostError, RefusedError, ToolcellError
-from toolcell._server import Server
+from toolcell._errors import BusyError, ConnectionLostError, RefusedError, SessionEndedError, ToolcellError
+
+if TYPE_CHECKING:
+    from toolcell._remote import Remote
+    from toolcell._server import Server
 
 _CHUNK_BYTES = 1 << 16
 # A tool whose last call took less than this is run without waking another worker to read meanwhile.
@@ -30,6 +32,7 @@ _STANDBY_SECONDS = 0.005
 # After this many reads a run is making call after call, and workers had better read for themselves.
 _READS_BY_CALLER = 4
 _TYPICAL_REPLY = '{"id":1,"result":{"output":"1\\n","value":null,"duration_seconds":0.1,"artifacts":[]}}'
+_REFUSALS = {"busy": BusyError, "gone": SessionEndedError, "not_found": SessionEndedError}
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 _decode = json.JSONDecoder().raw_decode
 
@@ -46,14 +49,16 @@ class UndeliveredError(RefusedError):
 class Request:
     """A request that awaits its reply."""
 
-    __slots__ = ("done", "error", "id", "on_call", "on_done", "result", "was_delivered")
+    __slots__ = ("done", "error", "id", "on_call", "on_done", "on_event", "result", "was_delivered")
 
     def __init__(self, on_call: Callable[[dict[str, Any]], None] | None = None) -> None:
         self.id = 0
-        #: Called on a worker with each `tool.call` that the request causes.
+        #: Called on a worker with each `tool.call` and `tool.approve` that the request causes.
         self.on_call = on_call
         #: Called on any thread, once it has a result or an error.
         self.on_done: Callable[[], object] | None = None
+        #: Called by whoever is reading, so it must not wait.
+        self.on_event: Callable[[dict[str, Any]], object] | None = None
         self.was_delivered = True
         self.result: Any = None
         self.error: ToolcellError | None = None
@@ -67,9 +72,8 @@ class Request:
 
 
 class Connection:
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: Server | Remote) -> None:
         self.server = server
-        self._input, self._output = server.input.fileno(), server.output.fileno()
         self._ids = itertools.count(1)
         self._write_lock = threading.Lock()
         # Only the reader uses these three.
@@ -114,7 +118,7 @@ class Connection:
         self._send(method, params, request, will_read=False)
 
     def cancel(self, request: Request) -> None:
-        request.on_call = None
+        request.on_call = request.on_event = None
         if request.id in self._pending:
             self.post(b'{"jsonrpc":"2.0","method":"cancel","params":{"request":%d}}\n' % request.id)
 
@@ -151,13 +155,8 @@ class Connection:
 
     def _write(self, data: bytes) -> bool:
         with self._write_lock:
-            try:
-                written = 0 if self._lost else os.write(self._input, data)
-                while 0 < written < len(data):
-                    written += os.write(self._input, memoryview(data)[written:])
-            except BrokenPipeError:
-                return False  # The reader finds the end too, and says why.
-        return written > 0
+            # If it fails, the reader finds the end too, and says why.
+            return not self._lost and self.server.write(data)
 
     def _stop_reading(self, reader: object) -> None:
         with self._lock:
@@ -171,15 +170,15 @@ class Connection:
         # Ctrl-C may have left the last reader's work half done.
         if not self._replies and (not chunks or (chunks[-1] and b"\n" not in chunks[-1])):
             # In one step, so that Ctrl-C cannot come between reading the bytes and keeping them.
-            chunks.extend(map(os.read, (self._output,), (_CHUNK_BYTES,)))
+            chunks.extend(map(self.server.read, (_CHUNK_BYTES,)))
         if chunks and not chunks[-1]:
             self._end()
         elif chunks and b"\n" in chunks[-1]:
             lines, _, rest = b"".join(chunks).rpartition(b"\n")
             messages = _parse(lines.decode())
             with self._lock:
-                self._calls.extend([message for message in messages if "method" in message])
-                self._replies.extend([message for message in messages if "method" not in message])
+                self._calls.extend([message for message in messages if "method" in message and "id" in message])
+                self._replies.extend([message for message in messages if not ("method" in message and "id" in message)])
                 chunks[:] = [rest] if rest else []
                 if self._calls and isinstance(self._reader, Request):
                     self._wake_if_needed()
@@ -189,10 +188,13 @@ class Connection:
 
     def _resolve(self, reply: dict[str, Any]) -> None:
         self._has_answered = True
-        request = self._pending.pop(reply["id"], None)
-        if request:
-            request.result = reply.get("result")
-            _finish(request, RefusedError(reply["error"]["message"]) if "error" in reply else None)
+        if "id" not in reply:
+            request = self._pending.get(reply["params"].pop("request", 0))
+            if request and (on_event := request.on_event):
+                on_event(reply["params"])
+        elif request := self._pending.pop(reply["id"], None):
+            request.result, error = reply.get("result"), reply.get("error")
+            _finish(request, error and _REFUSALS.get(error["data"]["kind"], RefusedError)(error["message"]))
 
     def _end(self) -> None:
         self.server.stop()
@@ -203,8 +205,7 @@ class Connection:
             while self._parked:
                 self._parked.pop().release()
         with self._write_lock:
-            self.server.input.close()
-        self.server.output.close()
+            self.server.let_go()
         for request in pending.values():
             _finish(request, type(lost)(str(lost)))
 
@@ -275,7 +276,7 @@ class Connection:
         if request and (on_call := request.on_call):
             started = time.perf_counter()
             on_call(call)
-            is_quick = time.perf_counter() - started < _QUICK_SECONDS
+            is_quick = call["method"] == "tool.call" and time.perf_counter() - started < _QUICK_SECONDS
             (self._quick_tools.add if is_quick else self._quick_tools.discard)(params["name"])
 
 

@@ -9,7 +9,7 @@ import inspect
 import queue
 import threading
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Union
 
 from toolcell._connection import Connection, encode
 from toolcell._tools import Tool
@@ -18,14 +18,25 @@ if TYPE_CHECKING:
     import asyncio
     from concurrent.futures import Future
 
+#: Takes a tool's name and arguments. Only True lets the call through.
+Approve = Callable[[str, dict[str, Any]], Union[bool, Awaitable[bool]]]
+
 _NEVER_AWAITABLE = {type(None), bool, int, float, str, list, dict}
+
+
+_trace_id: contextvars.ContextVar[str | None] = contextvars.ContextVar("trace_id", default=None)
+
+
+def current_trace_id() -> str | None:
+    """Inside a tool, the trace id of the run that called it."""
+    return _trace_id.get()
 
 
 class Dispatcher:
     """What a sandbox's runs share: its tools, and the threads that some of them need."""
 
-    def __init__(self, tools: dict[str, Tool], *, one_at_a_time: bool) -> None:
-        self.tools = tools
+    def __init__(self, tools: dict[str, Tool], approve: Approve | None, *, one_at_a_time: bool) -> None:
+        self.tools, self.approve = tools, approve
         self._lock = threading.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
         #: If set, calls from all runs take turns on one thread, as a SQLite connection needs.
@@ -95,8 +106,12 @@ class RunCalls:
         if self._has_ended:
             return
         number, params = call["id"], call["params"]
+        _trace_id.set(params["trace_id"])
         try:
-            result = self._dispatcher.tools[params["name"]](params["arguments"])
+            if call["method"] == "tool.call":
+                result = self._dispatcher.tools[params["name"]](params["arguments"])
+            else:
+                result = self._dispatcher.approve and self._dispatcher.approve(params["name"], params["arguments"])
             if type(result) not in _NEVER_AWAITABLE and inspect.isawaitable(result):
                 self._answer_when_ready(number, result)
                 return

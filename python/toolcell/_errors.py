@@ -11,3 +11,11 @@ class RefusedError(ToolcellError):
 
 class ConnectionLostError(ToolcellError):
     """The server went away. The script may have run, and may have called tools."""
+
+
+class BusyError(RefusedError):
+    """The server's queue is full, or so is its table of sessions."""
+
+
+class SessionEndedError(RefusedError):
+    """The session was closed, has expired, or went with its server."""

@@ -23,12 +23,13 @@ class Result:
     duration_seconds: float
     cpu_seconds: float
     peak_memory_mb: int
-    truncated: dict[str, int] | None
+    truncated: dict[str, Any] | None
     artifacts: list[dict[str, str]]
     discarded: list[str]
     isolation: str
     transport: str
     trace_id: str
+    variables: Literal["kept", "restored", "lost"] | None = None
 
     def for_model(self, limit: int = 50_000) -> str:
         """The text to send back to a model, in at most `limit` characters.
@@ -56,9 +57,17 @@ class Result:
         return "\n".join(sections)[:limit]
 
     def _traceback_in_both(self) -> str:
-        """`error` is the traceback, or a line about a limit and then the traceback."""
+        """`error` is the traceback, or a line about a limit and then the traceback. A session may add a line."""
         error = self.error or ""
+        if self.variables in ("restored", "lost"):
+            error = error.rpartition("\n")[0]
         return next((text for text in (error, error.partition("\n")[2]) if text and text in self.stderr), "")
+
+
+def result_of(fields: dict[str, Any]) -> Result:
+    result = Result.__new__(Result)
+    result.__dict__ = fields
+    return result
 
 
 def _as_text(value: Any) -> str:

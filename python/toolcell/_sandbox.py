@@ -3,22 +3,31 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
+import queue
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from json.encoder import encode_basestring
-from typing import Any, Literal, TypeVar, Union
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from toolcell._connection import Connection, Request, UndeliveredError, encode
-from toolcell._dispatch import Dispatcher, RunCalls
+from toolcell._connection import Connection, Request, UndeliveredError
+from toolcell._dispatch import Approve, Dispatcher, RunCalls
 from toolcell._errors import RefusedError
-from toolcell._result import Result
+from toolcell._params import Files, Path, absolute, params, several
+from toolcell._result import Result, result_of
 from toolcell._server import Server
+from toolcell._session import Opening, Session
 from toolcell._tools import Tool
 
-_Path = Union[str, "os.PathLike[str]"]
+if TYPE_CHECKING:
+    import ssl
+
+    from toolcell._remote import Remote
+
+#: Takes each event of a run, in order, before its result is returned.
+OnEvent = Callable[[dict[str, Any]], object]
 _Self = TypeVar("_Self", bound="_Base")
 
 _live: weakref.WeakSet[_Link] = weakref.WeakSet()
@@ -27,15 +36,13 @@ _live: weakref.WeakSet[_Link] = weakref.WeakSet()
 class _Link:
     """A running server, and what answers its calls."""
 
-    def __init__(self, options: list[str], tools: dict[str, Tool], *, one_at_a_time: bool) -> None:
-        specs = encode(
-            [{"name": t.name, "description": t.description, "input_schema": t.input_schema} for t in tools.values()]
-        )
-        self.connection = Connection(Server(options))
-        self.dispatcher = Dispatcher(tools, one_at_a_time=one_at_a_time)
+    def __init__(self, server: Server | Remote, dispatcher: Dispatcher, source: str | None) -> None:
+        self.connection, self.dispatcher = Connection(server), dispatcher
         self.is_inherited = False
         self.greeting = Request()
-        self.connection.start(b"initialize", b'{"tools":%b}' % specs, self.greeting)
+        specs = [tool.spec() for tool in dispatcher.tools.values()]
+        asked = params(tools=specs, source=source, approvals=dispatcher.approve is not None)
+        self.connection.start(b"initialize", asked, self.greeting)
         _live.add(self)
 
     def close(self) -> None:
@@ -48,8 +55,7 @@ def _forget_parents_servers() -> None:
     """A forked child starts servers of its own, and must not keep its parent's alive."""
     for link in list(_live):
         link.is_inherited = True
-        link.connection.server.input.close()
-        link.connection.server.output.close()
+        link.connection.server.let_go()
     _live.clear()
 
 
@@ -61,29 +67,38 @@ class _Base:
         self,
         tools: Iterable[Callable[..., Any] | Tool | str] = (),
         *,
-        workspace: _Path | None = None,
-        profile: _Path | None = None,
-        python: _Path | None = None,
+        workspace: Path | None = None,
+        profile: Path | None = None,
+        python: Path | None = None,
         preload: Iterable[str] = (),
         timeout: float | None = None,
         memory_mb: int | None = None,
         max_concurrency: int | None = None,
-        read: _Path | Iterable[_Path] = (),
-        write: _Path | Iterable[_Path] = (),
+        read: Path | Iterable[Path] = (),
+        write: Path | Iterable[Path] = (),
         setenv: Mapping[str, str] | Iterable[str] = (),
         transport: Literal["uds", "tcp", "file"] | None = None,
         isolation: Literal["auto", "namespaces", "landlock", "none"] | None = None,
-        audit_log: _Path | None = None,
-        state_dir: _Path | None = None,
+        audit_log: Path | None = None,
+        state_dir: Path | None = None,
+        max_sessions: int | None = None,
+        session_idle: float | None = None,
+        approve: Approve | None = None,
+        source: str | None = None,
+        url: str | None = None,
+        token: str | None = None,
+        ssl_context: ssl.SSLContext | None = None,
     ) -> None:
-        """`tools` are functions, and the names of built-in tools. The rest are `toolcell run`'s options.
+        """`tools` are functions, and the names of built-in tools. The rest are `toolcell serve`'s options.
 
         `python` defaults to the running interpreter. With `max_concurrency=1`, tools are called one
-        at a time and always on the same thread.
+        at a time and always on the same thread. `approve(name, arguments)` decides the calls that need approval.
+
+        With `url` the scripts run on that server, whose own options hold. `token` defaults to `TOOLCELL_TOKEN`.
         """
         self._tools: dict[str, Tool] = {}
         built_ins = []
-        for given in _several(tools):
+        for given in several(tools):
             if isinstance(given, str):
                 built_ins.append(given)
                 continue
@@ -91,30 +106,44 @@ class _Base:
             if self._tools.setdefault(tool.name, tool) is not tool:
                 raise ValueError(f"two tools are named {tool.name!r}")
         variables = (
-            [f"{name}={value}" for name, value in setenv.items()] if isinstance(setenv, Mapping) else _several(setenv)
+            [f"{name}={value}" for name, value in setenv.items()] if isinstance(setenv, Mapping) else several(setenv)
         )
         # Absolute, so that a server that is started again finds the same files.
         options: dict[str, Iterable[object]] = {
             "tools": built_ins,
-            "preload": _several(preload),
+            "preload": several(preload),
             "setenv": variables,
-            "read": map(_absolute, _several(read)),
-            "write": map(_absolute, _several(write)),
-            "workspace": [_absolute(workspace)],
-            "audit-log": [_absolute(audit_log)],
-            "state-dir": [_absolute(state_dir)],
-            "profile": [profile if profile in ("default", "strict") else _absolute(profile)],
-            "python": [_absolute(python) if os.sep in os.fspath(python or "") else python or sys.executable],
+            "read": map(absolute, several(read)),
+            "write": map(absolute, several(write)),
+            "workspace": [absolute(workspace)],
+            "audit-log": [absolute(audit_log)],
+            "state-dir": [absolute(state_dir)],
+            "profile": [profile if profile in ("default", "strict") else absolute(profile)],
+            "python": [absolute(python) if os.sep in os.fspath(python or "") else python],
             "timeout": [timeout],
             "memory-mb": [memory_mb],
             "max-concurrency": [max_concurrency],
             "transport": [transport],
             "isolation": [isolation],
+            "max-sessions": [max_sessions],
+            "session-idle": [session_idle],
         }
-        self._options = [
-            f"--{name}={value}" for name, values in options.items() for value in values if value is not None
-        ]
-        self._one_at_a_time = max_concurrency == 1
+        flags = [(name, value) for name, values in options.items() for value in values if value is not None]
+        self._reach: Callable[[], Server | Remote]
+        # What a server of its own is started with, each request asks of a shared one.
+        self._timeout, self._allow = None, None
+        if url is None:
+            flags += [] if python else [("python", sys.executable)]
+            self._reach = functools.partial(Server, [f"--{name}={value}" for name, value in flags])
+        else:
+            from toolcell._remote import Remote
+
+            own = [("max-concurrency", 1), ("timeout", timeout), *(("tools", name) for name in built_ins)]
+            if theirs := [name for name, value in flags if (name, value) not in own]:
+                raise ValueError(f"{theirs[0].replace('-', '_')} is the server's to choose, and cannot go with url")
+            self._reach = functools.partial(Remote, url, token or os.environ.get("TOOLCELL_TOKEN", ""), ssl_context)
+            self._timeout, self._allow = timeout, [*built_ins, *self._tools] if built_ins else None
+        self._approve, self._source, self._one_at_a_time = approve, source, max_concurrency == 1
         self._lock = threading.Lock()
         self._is_closed = False
         self._link = self._start()
@@ -124,7 +153,9 @@ class _Base:
         """What the constructor does last."""
 
     def _start(self) -> _Link:
-        link = _Link(self._options, self._tools, one_at_a_time=self._one_at_a_time)
+        link = _Link(
+            self._reach(), Dispatcher(self._tools, self._approve, one_at_a_time=self._one_at_a_time), self._source
+        )
         self._finalizer = weakref.finalize(self, link.close)
         return link
 
@@ -140,46 +171,21 @@ class _Base:
                     self._link = self._start()
         return self._link
 
+    def _is_connected(self) -> bool:
+        link = self._link
+        return not (self._is_closed or link.is_inherited) and link.connection.server.is_running()
+
+    def _run_params(self, code: str, timeout: float | None, stdin: str, on_event: object, **given: Any) -> bytes:
+        timeout = self._timeout if timeout is None else timeout
+        return params(code, timeout=timeout, stdin=stdin or None, stream=on_event and True, **given)
+
+    def _grant(self, allow: Iterable[str] | None) -> Iterable[str] | None:
+        return self._allow if allow is None else allow
+
     def _close(self) -> None:
         with self._lock:
             self._is_closed = True
         self._finalizer()
-
-
-def _several(given: Any) -> list[Any]:
-    """A lone name or path is not a sequence of letters."""
-    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-
-
-def _absolute(path: _Path | None) -> str | None:
-    return None if path is None else os.path.join(os.getcwd(), os.fspath(path) or os.devnull)
-
-
-def _execute_params(
-    code: str, timeout: float | None, stdin: str, allow: Iterable[str] | None, workspace: _Path | None
-) -> bytes:
-    if timeout is None and not stdin and allow is None and workspace is None:
-        return b'{"code":%b}' % encode_basestring(code).encode("utf-8", "backslashreplace")
-    params: dict[str, object] = {"code": code}
-    if timeout is not None:
-        params["timeout"] = timeout
-    if stdin:
-        params["stdin"] = stdin
-    if allow is not None:
-        params["allow"] = _several(allow)
-    if workspace is not None:
-        params["workspace"] = _absolute(workspace)
-    return encode(params)
-
-
-def _result(fields: dict[str, Any]) -> Result:
-    result = Result.__new__(Result)
-    result.__dict__ = fields
-    return result
-
-
-def _describe_params(allow: Iterable[str] | None) -> bytes:
-    return encode({} if allow is None else {"allow": _several(allow)})
 
 
 class Sandbox(_Base):
@@ -201,17 +207,52 @@ class Sandbox(_Base):
         timeout: float | None = None,
         stdin: str = "",
         allow: Iterable[str] | None = None,
-        workspace: _Path | None = None,
+        workspace: Path | None = None,
+        files: Files | None = None,
+        memory_mb: int | None = None,
+        on_event: OnEvent | None = None,
+        trace_id: str | None = None,
     ) -> Result:
         """Run a script. `allow` narrows the tools, and `workspace` replaces the sandbox's, for this run.
 
+        `files` are written to the workspace first. `on_event` gets its output and tool calls as they happen.
         A script that fails is a result. `ToolcellError` means that toolcell could not run it.
         """
-        return _result(self._request(b"execute", _execute_params(code, timeout, stdin, allow, workspace)))
+        asked = self._run_params(
+            code,
+            timeout,
+            stdin,
+            on_event,
+            allow=self._grant(allow),
+            workspace=workspace,
+            files=files,
+            memory_mb=memory_mb,
+            trace_id=trace_id,
+        )
+        return result_of(self._request(b"execute", asked, on_event))
+
+    def session(
+        self,
+        *,
+        allow: Iterable[str] | None = None,
+        workspace: Path | None = None,
+        files: Files | None = None,
+        checkpoints: bool = True,
+        idle_timeout: float | None = None,
+    ) -> Session:
+        """Open a session, whose variables last from one run to the next."""
+        asked = params(
+            allow=self._grant(allow),
+            workspace=workspace,
+            files=files,
+            checkpoints=checkpoints,
+            idle_timeout=idle_timeout,
+        )
+        return Session(self, self._request(b"session.open", asked)["id"])
 
     def tool_definition(self, *, allow: Iterable[str] | None = None) -> dict[str, Any]:
         """`execute_code`, described for a model: its `name`, `description` and `input_schema`."""
-        return dict(self._request(b"describe", _describe_params(allow)))
+        return dict(self._request(b"describe", params(allow=self._grant(allow))))
 
     def close(self) -> None:
         """End the runs in progress, and the server."""
@@ -223,17 +264,33 @@ class Sandbox(_Base):
     def __exit__(self, *error: object) -> None:
         self._close()
 
-    def _request(self, method: bytes, params: bytes, dead: _Link | None = None) -> Any:
+    def _request(self, method: bytes, asked: bytes, on_event: OnEvent | None = None, dead: _Link | None = None) -> Any:
         link = self._current(dead)
         calls = RunCalls(link.dispatcher, link.connection, None)
         try:
-            return link.connection.call(method, params, Request(calls))
+            if on_event:
+                return _call_with_events(link.connection, method, asked, Request(calls), on_event)
+            return link.connection.call(method, asked, Request(calls))
         except UndeliveredError:
             if dead:
                 raise
         finally:
             calls.end()
-        return self._request(method, params, link)
+        return self._request(method, asked, on_event, link)
+
+
+def _call_with_events(connection: Connection, method: bytes, asked: bytes, request: Request, on_event: OnEvent) -> Any:
+    """The events are handed over on the caller's own thread, where one that raises cancels the run."""
+    events: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
+    request.on_event, request.on_done = events.put, functools.partial(events.put, None)
+    try:
+        connection.start(method, asked, request)
+        while event := events.get():
+            on_event(event)
+    except BaseException:
+        connection.cancel(request)
+        raise
+    return request.outcome()
 
 
 class AsyncSandbox(_Base):
@@ -246,14 +303,48 @@ class AsyncSandbox(_Base):
         timeout: float | None = None,
         stdin: str = "",
         allow: Iterable[str] | None = None,
-        workspace: _Path | None = None,
+        workspace: Path | None = None,
+        files: Files | None = None,
+        memory_mb: int | None = None,
+        on_event: OnEvent | None = None,
+        trace_id: str | None = None,
     ) -> Result:
         """As `Sandbox.execute`. Cancelling it ends the run."""
-        return _result(await self._request(b"execute", _execute_params(code, timeout, stdin, allow, workspace)))
+        asked = self._run_params(
+            code,
+            timeout,
+            stdin,
+            on_event,
+            allow=self._grant(allow),
+            workspace=workspace,
+            files=files,
+            memory_mb=memory_mb,
+            trace_id=trace_id,
+        )
+        return result_of(await self._request(b"execute", asked, on_event))
+
+    def session(
+        self,
+        *,
+        allow: Iterable[str] | None = None,
+        workspace: Path | None = None,
+        files: Files | None = None,
+        checkpoints: bool = True,
+        idle_timeout: float | None = None,
+    ) -> Opening:
+        """As `Sandbox.session`. Await it, or use it in `async with`."""
+        asked = params(
+            allow=self._grant(allow),
+            workspace=workspace,
+            files=files,
+            checkpoints=checkpoints,
+            idle_timeout=idle_timeout,
+        )
+        return Opening(self, b"session.open", asked)
 
     async def tool_definition(self, *, allow: Iterable[str] | None = None) -> dict[str, Any]:
         """As `Sandbox.tool_definition`."""
-        return dict(await self._request(b"describe", _describe_params(allow)))
+        return dict(await self._request(b"describe", params(allow=self._grant(allow))))
 
     async def close(self) -> None:
         """End the runs in progress, and the server."""
@@ -272,24 +363,28 @@ class AsyncSandbox(_Base):
     async def __aexit__(self, *error: object) -> None:
         await self.close()
 
-    async def _request(self, method: bytes, params: bytes) -> Any:
+    async def _request(self, method: bytes, asked: bytes, on_event: OnEvent | None = None) -> Any:
         import asyncio
+        import inspect
 
         link, loop = self._current(), asyncio.get_running_loop()
         if not link.connection.server.is_running():
             link = self._current(dead=link)
-        calls, done = RunCalls(link.dispatcher, link.connection, loop), asyncio.Event()
+        calls = RunCalls(link.dispatcher, link.connection, loop)
         request = Request(calls)
+        events: asyncio.Queue[dict[str, Any] | None] = asyncio.Queue()
 
-        def wake() -> None:
+        def hand_over(event: dict[str, Any] | None = None) -> None:
             # The loop may have closed since it gave up on the request.
             with contextlib.suppress(RuntimeError):
-                loop.call_soon_threadsafe(done.set)
+                loop.call_soon_threadsafe(events.put_nowait, event)
 
-        request.on_done = wake
+        request.on_event = request.on_done = hand_over
         try:
-            link.connection.start(method, params, request)
-            await done.wait()
+            link.connection.start(method, asked, request)
+            while event := await events.get():
+                if on_event and inspect.isawaitable(handled := on_event(event)):
+                    await handled
         except BaseException:
             link.connection.cancel(request)
             raise

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import subprocess
 import sysconfig
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from toolcell._errors import RefusedError
 
@@ -33,7 +34,23 @@ class Server:
         except OSError as error:
             raise RefusedError(f"could not start {command[0]}: {error}") from error
         assert self._process.stdin and self._process.stdout
-        self.input, self.output, self.pid = self._process.stdin, self._process.stdout, self._process.pid
+        self._input, self._output, self.pid = self._process.stdin, self._process.stdout, self._process.pid
+        #: Up to so many bytes of lines, or none at the end.
+        self.read: Callable[[int], bytes] = functools.partial(os.read, self._output.fileno())
+
+    def write(self, lines: bytes) -> bool:
+        try:
+            written = os.write(self._input.fileno(), lines)
+            while written < len(lines):
+                written += os.write(self._input.fileno(), memoryview(lines)[written:])
+        except BrokenPipeError:
+            return False
+        return True
+
+    def let_go(self) -> None:
+        """Closes this process's ends, and tells the server nothing."""
+        self._input.close()
+        self._output.close()
 
     def is_running(self) -> bool:
         return self._process.poll() is None

@@ -27,6 +27,10 @@ class Tool:
     name: str = ""
     description: str = ""
     input_schema: dict[str, Any] = field(default_factory=dict)
+    #: Each call waits for the sandbox's `approve`, and without one is refused.
+    needs_approval: bool = False
+    #: The profile can limit a toolset to the sessions of one source.
+    toolset: str | None = None
 
     def __post_init__(self) -> None:
         inner = self.function
@@ -47,6 +51,9 @@ class Tool:
             ]
             self.input_schema = _object_schema(parameters, getattr(inspect.unwrap(inner), "__globals__", {}))
             self._positional = [found for found in parameters if found.kind is found.POSITIONAL_ONLY]
+
+    def spec(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in ("name", "description", "input_schema", "needs_approval", "toolset")}
 
     def __call__(self, arguments: dict[str, Any]) -> Any:
         if self._bound and (fixed := self._bound.keys() & arguments.keys()):

@@ -1,9 +1,11 @@
 //! The tools that a run may call.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, OnceLock};
 
+use globset::GlobSet;
 use jsonschema::Validator;
+use parking_lot::RwLock;
 
 use super::arguments;
 use crate::stub::{self, Stub, ToolSpec};
@@ -63,29 +65,80 @@ impl Tool {
 }
 
 pub struct Allowlist {
-    tools: HashMap<String, Arc<Tool>>,
+    /// In the order that they were granted.
+    tools: Vec<Arc<Tool>>,
+    places: HashMap<String, usize>,
+    /// The names that need approval, besides the tools that say so themselves.
+    asked: GlobSet,
     pub stub: Arc<Stub>,
 }
 
 impl Allowlist {
-    pub fn new(tools: Vec<Arc<Tool>>) -> Result<Self> {
+    pub fn new(tools: Vec<Arc<Tool>>, asked: GlobSet) -> Result<Self> {
         let stub = Arc::new(stub::generate(&tools.iter().map(|tool| &tool.spec).collect::<Vec<_>>()));
-        let mut by_name = HashMap::new();
-        for tool in tools {
-            if let Some(twin) = by_name.insert(tool.spec.name.clone(), tool) {
-                return Err(Error::invalid(format_args!("two tools are named {:?}", twin.spec.name)));
+        let mut places = HashMap::new();
+        for (place, tool) in tools.iter().enumerate() {
+            if places.insert(tool.spec.name.clone(), place).is_some() {
+                return Err(Error::invalid(format_args!("two tools are named {:?}", tool.spec.name)));
             }
         }
-        Ok(Allowlist { tools: by_name, stub })
+        Ok(Allowlist { tools, places, asked, stub })
     }
 
     pub fn get(&self, name: &str) -> Option<&Arc<Tool>> {
-        self.tools.get(name)
+        self.tools.get(*self.places.get(name)?)
     }
 
-    pub(super) fn summary(&self) -> String {
-        let mut names: Vec<_> = self.tools.keys().map(String::as_str).collect();
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.tools.iter().map(|tool| tool.spec.name.as_str())
+    }
+
+    /// Only the tools that `allow` names, each of which must be here.
+    pub fn narrowed(self: &Arc<Self>, allow: &[String]) -> Result<Arc<Self>> {
+        if let Some(name) = allow.iter().find(|name| self.get(name).is_none()) {
+            return Err(not_granted(name));
+        }
+        let allow: HashSet<_> = allow.iter().map(String::as_str).collect();
+        self.filtered(|name| allow.contains(name))
+    }
+
+    pub fn filtered(self: &Arc<Self>, keeps: impl Fn(&str) -> bool) -> Result<Arc<Self>> {
+        if self.names().all(&keeps) {
+            return Ok(self.clone());
+        }
+        let kept = self.tools.iter().filter(|tool| keeps(&tool.spec.name)).cloned().collect();
+        Allowlist::new(kept, self.asked.clone()).map(Arc::new)
+    }
+
+    pub(super) fn needs_approval(&self, tool: &Tool) -> bool {
+        tool.spec.needs_approval || self.asked.is_match(&tool.spec.name)
+    }
+
+    pub(super) fn summary(&self, narrowing: &Narrowing) -> String {
+        let mut names: Vec<_> = self.names().filter(|name| narrowing.admits(name)).collect();
         names.sort_unstable();
         if names.is_empty() { "none".into() } else { shorten(&names.join(", "), 2000) }
+    }
+}
+
+pub fn not_granted(name: &str) -> Error {
+    Error::invalid(format_args!(
+        "`allow` names {:?}, which is not granted; it can only narrow the grant",
+        shorten(name, 256)
+    ))
+}
+
+/// The names to which a session's grant has been narrowed. It binds the runs in progress too.
+#[derive(Default)]
+pub struct Narrowing(RwLock<Option<HashSet<String>>>);
+
+impl Narrowing {
+    pub fn admits(&self, name: &str) -> bool {
+        self.0.read().as_ref().is_none_or(|names| names.contains(name))
+    }
+
+    pub fn narrow(&self, allow: &[String]) {
+        let names = allow.iter().filter(|name| self.admits(name)).cloned().collect();
+        *self.0.write() = Some(names);
     }
 }

@@ -10,9 +10,9 @@ use std::time::{Instant, SystemTime};
 use serde::Serialize;
 use serde_json::value::RawValue;
 
-use crate::Result;
 use crate::error::Context;
 use crate::rpc::codec::{self, CallError, Reason};
+use crate::{Event, Result};
 
 /// Records go to the `tracing` target `toolcell::audit`, and to a file if there is one.
 #[derive(Default)]
@@ -79,7 +79,7 @@ impl Record<'_> {
         self.call_id
     }
 
-    pub(super) fn end(mut self, outcome: std::result::Result<&RawValue, &CallError>) {
+    pub(super) fn end(&mut self, outcome: std::result::Result<&RawValue, &CallError>) {
         match outcome {
             Ok(result) => (self.outcome, self.result_bytes) = ("ok", result.get().len()),
             Err(error) => {
@@ -87,12 +87,17 @@ impl Record<'_> {
             }
         }
     }
+
+    pub(super) fn as_event(&self, call: u64) -> Event {
+        let (name, seconds) = (self.tool.clone(), self.started.elapsed().as_secs_f64());
+        Event::ToolResult { call, name, outcome: self.outcome, reason: self.reason, seconds }
+    }
 }
 
 impl Drop for Record<'_> {
     fn drop(&mut self) {
         self.seconds = self.started.elapsed().as_secs_f64();
-        tracing::info!(target: "toolcell::audit", trace_id = self.trace_id, tool = self.tool, outcome = self.outcome, reason = ?self.reason, seconds = self.seconds);
+        tracing::info!(target: "toolcell::audit", trace_id = self.trace_id, tool = self.tool, outcome = self.outcome, reason = self.reason.map(tracing::field::debug), seconds = self.seconds);
         if let Some(mut file) = self.log.file.as_ref() {
             self.time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
             self.log.is_broken.store(file.write_all(&codec::to_line(self, 128)).is_err(), Relaxed);

@@ -1,4 +1,4 @@
-//! The one gate that every tool call passes: size, allowlist, budget, schema, call, audit.
+//! The one gate that every tool call passes: size, allowlist, budget, schema, approval, call, audit.
 
 mod allowlist;
 mod arguments;
@@ -8,8 +8,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use serde_json::value::RawValue;
+use tokio_util::sync::CancellationToken;
 
-pub use self::allowlist::{Allowlist, Source, Tool};
+pub use self::allowlist::{Allowlist, Narrowing, Source, Tool, not_granted};
 pub use self::audit::AuditLog;
 use self::audit::Record;
 use crate::rpc::Handler;
@@ -18,6 +19,7 @@ use crate::rpc::lines::Frame;
 use crate::sandbox::Limits;
 pub use crate::util::BoxFuture;
 use crate::util::shorten;
+use crate::{Event, Events};
 
 /// Checking arguments larger than this would hold up other runs, so it moves to another thread.
 const INLINE_CHECK_BYTES: usize = 256 << 10;
@@ -29,6 +31,11 @@ pub type Outcome = Result<Box<RawValue>, String>;
 pub trait Provider: Send + Sync {
     /// Dropping the future abandons the call.
     fn call<'a>(&'a self, tool: &'a Tool, arguments: &'a RawValue) -> BoxFuture<'a, Outcome>;
+
+    /// Whether a call that needs approval has it. With nobody to ask, no.
+    fn approve<'a>(&'a self, _tool: &'a Tool, _arguments: &'a RawValue) -> BoxFuture<'a, bool> {
+        Box::pin(std::future::ready(false))
+    }
 }
 
 /// One run's gate.
@@ -38,9 +45,13 @@ pub struct Broker {
     limits: Limits,
     audit: Arc<AuditLog>,
     trace_id: String,
+    narrowing: Arc<Narrowing>,
+    events: Option<Events>,
+    heard: AtomicU64,
     made: AtomicU64,
     failed: AtomicU64,
     is_closed: AtomicBool,
+    abandoned: CancellationToken,
 }
 
 impl Broker {
@@ -57,10 +68,28 @@ impl Broker {
             limits,
             audit,
             trace_id,
+            narrowing: Arc::default(),
+            events: None,
+            heard: 0.into(),
             made: 0.into(),
             failed: 0.into(),
             is_closed: false.into(),
+            abandoned: CancellationToken::new(),
         }
+    }
+
+    pub fn narrowed_by(self, narrowing: Arc<Narrowing>) -> Self {
+        Broker { narrowing, ..self }
+    }
+
+    pub fn reporting_to(self, events: Option<Events>) -> Self {
+        Broker { events, ..self }
+    }
+
+    /// Also gives up on the calls in flight.
+    pub fn abandon(&self) {
+        self.close();
+        self.abandoned.cancel();
     }
 
     /// Refuses every later call.
@@ -78,20 +107,22 @@ impl Broker {
         self.failed.load(Relaxed)
     }
 
-    async fn pass(&self, message: &Frame, record: &mut Record<'_>) -> Result<Box<RawValue>, CallError> {
+    async fn pass(&self, message: &Frame, number: u64, record: &mut Record<'_>) -> Result<Box<RawValue>, CallError> {
         let Frame::Line(line) = message else { return Err(denied(Reason::Size, self.over_size_limit("the call"))) };
         let call = codec::decode(line).map_err(|error| {
             denied(Reason::Malformed, format!("not a tool call: {}", shorten(&error.to_string(), 200)))
         })?;
         let name = shorten(&call.tool, 256);
         record.identify(call.id, name.clone(), call.arguments.get().len());
+        self.tell(|| Event::ToolCall { call: number, name: name.clone() }).await;
 
-        let Some(tool) = self.allowlist.get(&call.tool) else {
-            return Err(denied(
-                Reason::NotAllowed,
-                format!("{name:?} is not a tool that this run may call. Allowed: {}", self.allowlist.summary()),
-            ));
+        let allowed = || {
+            self.allowlist.get(&call.tool).filter(|_| self.narrowing.admits(&call.tool)).ok_or_else(|| {
+                let names = self.allowlist.summary(&self.narrowing);
+                denied(Reason::NotAllowed, format!("{name:?} is not a tool that this run may call. Allowed: {names}"))
+            })
         };
+        let tool = allowed()?;
         let budget = self.limits.tool_calls;
         let over_budget = || denied(Reason::Budget, format!("this run has made all of its {budget} tool calls"));
         if self.calls_made() >= budget {
@@ -107,9 +138,12 @@ impl Broker {
             }
         };
         checked.map_err(|problem| denied(Reason::Arguments, format!("{name}: {problem}")))?;
-        if self.is_closed.load(Relaxed) || self.audit.is_broken() {
-            return Err(denied(Reason::Ended, "the run has ended, or its audit log cannot be written".into()));
+        self.check_open()?;
+        if self.allowlist.needs_approval(tool) && !self.provider.approve(tool, call.arguments).await {
+            return Err(denied(Reason::NotApproved, format!("{name} needs approval, and this call was not given it")));
         }
+        // Either may have changed while the call waited.
+        self.check_open().and_then(|()| allowed())?;
         // Spent only now, so a refused call costs nothing and concurrent ones cannot overdraw.
         self.made
             .fetch_update(Relaxed, Relaxed, |made| (made < budget).then_some(made + 1))
@@ -124,6 +158,16 @@ impl Broker {
         Err(CallError { denied: false, reason, message })
     }
 
+    fn check_open(&self) -> Result<(), CallError> {
+        if self.is_closed.load(Relaxed) || self.audit.is_broken() { Err(ended()) } else { Ok(()) }
+    }
+
+    async fn tell(&self, event: impl FnOnce() -> Event) {
+        if let Some(events) = self.events.as_ref().filter(|_| !self.is_closed.load(Relaxed)) {
+            self.abandoned.run_until_cancelled(events.send(event())).await;
+        }
+    }
+
     fn over_size_limit(&self, what: &str) -> String {
         format!(
             "{what} is larger than the {} MiB limit on a message (message_mb in the profile)",
@@ -136,13 +180,24 @@ fn denied(reason: Reason, message: String) -> CallError {
     CallError { denied: true, reason, message }
 }
 
+fn ended() -> CallError {
+    denied(Reason::Ended, "the run has ended, or its audit log cannot be written".into())
+}
+
 impl Handler for Broker {
     fn answer(&self, message: Frame) -> BoxFuture<'_, Vec<u8>> {
         Box::pin(async move {
             let mut record = self.audit.begin(&self.trace_id);
-            let outcome = self.pass(&message, &mut record).await;
+            let number = self.heard.fetch_add(1, Relaxed) + 1;
+            let was_abandoned = self.abandoned.is_cancelled();
+            let outcome = self.abandoned.run_until_cancelled(self.pass(&message, number, &mut record)).await;
             let id = record.call_id().or_else(|| codec::id_in(message.bytes()));
+            let Some(outcome) = outcome.or_else(|| was_abandoned.then(|| Err(ended()))) else {
+                return codec::encode(id, Err(&CallError { denied: false, ..ended() }));
+            };
             record.end(outcome.as_deref());
+            self.tell(|| record.as_event(number)).await;
+            drop(record);
             codec::encode(id, outcome.as_deref())
         })
     }

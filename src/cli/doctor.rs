@@ -106,7 +106,7 @@ async fn try_tier(isolation: Isolation, arguments: &Arguments) -> Result<Trial> 
     (options.python, options.isolation) = (arguments.python.clone(), isolation);
     let engine = Engine::start(options.into_config(Mode::Once { stdin: None, merges_output: false })?).await?;
     let script = Script { source: PROBE.into(), arguments: probe_arguments, wants_value: true, ..Script::default() };
-    let result = engine.execute(Request::new(script, Arc::new(engine.toolbox.allowlist(&[], None)?))).await;
+    let result = engine.execute_alone(Request::new(script, Arc::new(engine.toolbox.allowlist(&[], None, None)?))).await;
     engine.shut_down().await;
     let result = result?;
     let value = result

@@ -1,19 +1,19 @@
 //! The command line.
 
+pub mod config;
 mod doctor;
 mod options;
 mod run;
+mod serve;
 mod stdin;
 
+use std::io::IsTerminal;
 use std::process::ExitCode;
-use std::sync::Arc;
 
 use clap::{Parser, Subcommand};
 use tokio::signal::unix::{SignalKind, signal};
 
-use self::options::SandboxOptions;
 use crate::Result;
-use crate::engine::{Engine, Mode};
 use crate::error::Context;
 
 /// toolcell itself failed, as opposed to the script.
@@ -32,37 +32,29 @@ enum Command {
     /// Run one script
     ///
     /// Exits with the script's code, 124 after a timeout, or 125 if toolcell could not run it.
-    Run(run::Arguments),
-    /// Run scripts for a client that speaks JSON-RPC
-    Serve {
-        /// Serve one client on standard input and output, one message on each line
-        #[arg(long, required = true)]
-        stdio: bool,
-        #[command(flatten)]
-        sandbox: SandboxOptions,
-    },
+    Run(Box<run::Arguments>),
+    /// Run scripts for clients, over HTTP and WebSocket or on standard input and output
+    Serve(Box<serve::Arguments>),
     /// Show what this machine can enforce, by trying it, and how to mend what it cannot
     Doctor(doctor::Arguments),
 }
 
 pub fn main() -> ExitCode {
-    let command = match Arguments::try_parse() {
-        Ok(arguments) => arguments.command,
+    let command = match parse() {
+        Ok(command) => command,
         Err(error) => {
             let _ = error.print();
             return if error.use_stderr() { COULD_NOT_RUN.into() } else { ExitCode::SUCCESS };
         }
     };
-    if let Some(level) = std::env::var("TOOLCELL_LOG").ok().and_then(|level| level.parse::<tracing::Level>().ok()) {
-        tracing_subscriber::fmt().with_max_level(level).with_writer(std::io::stderr).init();
-    }
+    let log = start_log(matches!(&command, Command::Serve(arguments) if !arguments.stdio));
     // One thread: a run is a handful of system calls, and waking a second would cost more than they do.
     let outcome =
         tokio::runtime::Builder::new_current_thread().enable_all().build().context("start").and_then(|runtime| {
             let outcome = runtime.block_on(async {
                 match command {
-                    Command::Run(arguments) => run::run(arguments).await,
-                    Command::Serve { sandbox, .. } => serve(sandbox).await,
+                    Command::Run(arguments) => run::run(*arguments).await,
+                    Command::Serve(arguments) => serve::serve(*arguments).await,
                     Command::Doctor(arguments) => doctor::doctor(arguments).await,
                 }
             });
@@ -70,22 +62,45 @@ pub fn main() -> ExitCode {
             runtime.shutdown_background();
             outcome
         });
+    drop(log);
     ExitCode::from(outcome.unwrap_or_else(|error| {
         eprintln!("toolcell: {error}");
         COULD_NOT_RUN
     }))
 }
 
-async fn serve(sandbox: SandboxOptions) -> Result<u8> {
-    // Each cell holds about ten descriptors here.
-    let mut open_files = rustix::process::getrlimit(rustix::process::Resource::Nofile);
-    open_files.current = open_files.maximum;
-    let _ = rustix::process::setrlimit(rustix::process::Resource::Nofile, open_files);
+fn parse() -> std::result::Result<Command, clap::Error> {
+    let command = Arguments::try_parse()?.command;
+    let Command::Serve(given) = &command else { return Ok(command) };
+    let Some(file) = &given.config else { return Ok(command) };
+    let config =
+        config::load(file).map_err(|error| clap::Error::raw(clap::error::ErrorKind::Io, format!("{error}\n")))?;
+    // The file's options come first, so that the command line overrides them.
+    let all = std::env::args_os().take(2).chain(config.arguments).chain(std::env::args_os().skip(2));
+    let mut command = Arguments::try_parse_from(all)?.command;
+    if let Command::Serve(arguments) = &mut command {
+        arguments.users = config.users;
+    }
+    Ok(command)
+}
 
-    let engine = Arc::new(Engine::start(sandbox.into_config(Mode::Warm)?).await?);
-    crate::server::stdio::serve(engine.clone(), told_to_stop()?).await;
-    engine.shut_down().await;
-    Ok(0)
+/// A listening server logs by default, as JSON unless to a terminal. It drops lines that nobody reads, and never waits.
+fn start_log(is_listening: bool) -> Option<tracing_appender::non_blocking::WorkerGuard> {
+    const UNWRITTEN_LINES: usize = 8192;
+    let named =
+        std::env::var("TOOLCELL_LOG").ok().and_then(|level| level.parse::<tracing::level_filters::LevelFilter>().ok());
+    let log = tracing_subscriber::fmt().with_max_level(named.or(is_listening.then_some(tracing::Level::INFO.into()))?);
+    if !is_listening {
+        log.with_writer(std::io::stderr).init();
+        return None;
+    }
+    let lossy = tracing_appender::non_blocking::NonBlockingBuilder::default().buffered_lines_limit(UNWRITTEN_LINES);
+    let (writer, guard) = lossy.finish(std::io::stderr());
+    match std::io::stderr().is_terminal() {
+        true => log.with_writer(writer).init(),
+        false => log.json().flatten_event(true).with_writer(writer).init(),
+    }
+    Some(guard)
 }
 
 /// Completes at SIGINT or SIGTERM.

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use crate::Result;
-use crate::engine::{Config, Isolation, Mode};
+use crate::engine::{Capacity, Config, Isolation, Mode};
 use crate::rpc::Transport;
 use crate::runtime::Settings;
 use crate::sandbox::Profile;
@@ -79,6 +79,7 @@ impl SandboxOptions {
             workspace: self.workspace,
             audit_log: self.audit_log,
             runtime,
+            capacity: Capacity::ONE_RUN,
         })
     }
 }

@@ -57,13 +57,13 @@ pub async fn run(Arguments { file, code, json, sandbox, arguments }: Arguments) 
     let script = Script { source, path, arguments, wants_value: json, ..Script::default() };
     let streams =
         (!json).then(|| Streams { stdout: Box::new(tokio::io::stdout()), stderr: Box::new(tokio::io::stderr()) });
-    let request = Request { streams, ..Request::new(script, Arc::new(engine.toolbox.allowlist(&[], None)?)) };
+    let request = Request { streams, ..Request::new(script, Arc::new(engine.toolbox.allowlist(&[], None, None)?)) };
     let (stop, cancel) = (super::told_to_stop()?, request.cancel.clone());
     tokio::spawn(async move {
         stop.await;
         cancel.cancel();
     });
-    let outcome = engine.execute(request).await;
+    let outcome = engine.execute_alone(request).await;
     if let Ok(result) = &outcome {
         // A reader that has gone is no failure of the run.
         let _ =

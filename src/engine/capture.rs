@@ -1,28 +1,11 @@
-//! Reads a cell's output, in constant memory.
+//! Keeps what fits of a cell's output, in constant memory.
 
 use std::collections::VecDeque;
 use std::io;
-use std::os::fd::OwnedFd;
 use std::pin::Pin;
 use std::task::{Context, Poll};
-use std::time::Duration;
 
-use rustix::buffer::spare_capacity;
-use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio_util::sync::CancellationToken;
-
-use crate::rpc::wakeups;
-
-const CHUNK_BYTES: usize = 64 << 10;
-/// A run that ends sooner has its output read once, afterwards, and is spared waking the server.
-const UNWATCHED: Duration = Duration::from_millis(1);
-
-pub type Stream = Box<dyn AsyncWrite + Send + Unpin>;
-
-pub struct Streams {
-    pub stdout: Stream,
-    pub stderr: Stream,
-}
+use tokio::io::AsyncWrite;
 
 /// Keeps the head and the tail of what is written to it.
 pub struct Capture {
@@ -49,6 +32,20 @@ impl Capture {
 
     /// The text, with a marker where bytes are missing, and how many those are.
     pub fn finish(self) -> (String, u64) {
+        self.finish_noting("")
+    }
+
+    /// How much more it can take without leaving anything out.
+    pub(super) fn room(&self) -> usize {
+        2 * self.half - self.head.len() - self.tail.len()
+    }
+
+    pub(super) fn kept(&self) -> Vec<u8> {
+        self.head.iter().chain(&self.tail).copied().collect()
+    }
+
+    /// `note` ends the marker.
+    pub(super) fn finish_noting(self, note: &str) -> (String, u64) {
         let Capture { mut head, tail, mut omitted, .. } = self;
         let mut tail = &Vec::from(tail)[..];
         if omitted > 0 {
@@ -59,7 +56,7 @@ impl Capture {
             tail = &tail[broken_start..];
             head.truncate(head.len() - broken_end);
             omitted += (broken_start + broken_end) as u64;
-            head.extend_from_slice(format!("\n[… {omitted} bytes left out …]\n").as_bytes());
+            head.extend_from_slice(format!("\n[… {omitted} bytes left out{note} …]\n").as_bytes());
         }
         head.extend_from_slice(tail);
         (String::from_utf8_lossy(&head).into_owned(), omitted)
@@ -79,36 +76,6 @@ impl AsyncWrite for Capture {
     fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
         Poll::Ready(Ok(()))
     }
-}
-
-/// Copies a pipe until `ended`, and then what it still holds. It never waits for the pipe's end,
-/// which a process that was left behind could hold off. An error is the sink's.
-pub(super) async fn pump(
-    pipe: &OwnedFd,
-    sink: &mut (dyn AsyncWrite + Send + Unpin),
-    ended: &CancellationToken,
-) -> io::Result<()> {
-    let mut chunk = Vec::new();
-    if ended.run_until_cancelled(tokio::time::sleep(UNWATCHED)).await.is_some() {
-        let mut watched = wakeups::reader(pipe.try_clone()?)?;
-        chunk.reserve(CHUNK_BYTES);
-        while ended
-            .run_until_cancelled(watched.read_buf(&mut chunk))
-            .await
-            .is_some_and(|read| read.is_ok_and(|bytes| bytes > 0))
-        {
-            sink.write_all(&chunk).await?;
-            sink.flush().await?;
-            chunk.clear();
-        }
-    }
-    let left = rustix::io::ioctl_fionread(pipe)? as usize;
-    chunk.reserve(left);
-    if left > 0 && rustix::io::read(pipe, spare_capacity(&mut chunk)).is_ok() {
-        sink.write_all(&chunk).await?;
-        sink.flush().await?;
-    }
-    Ok(())
 }
 
 #[cfg(test)]

@@ -10,12 +10,17 @@ use crate::sandbox::{Tier, WorkspaceAccess};
 use crate::stub::ToolSpec;
 
 impl Engine {
-    pub fn describe(&self, allowlist: &Allowlist) -> ToolSpec {
+    pub fn describe(&self, allowlist: &Allowlist, is_for_session: bool) -> ToolSpec {
         let (profile, limits) = (&self.policy.profile, self.limits());
         let mut text = format!(
             "Run a Python {} script. You get back what it prints and its last expression's value, so filter and \
-             summarise in the script. Each run starts with no variables.\n\n",
-            self.interpreter().version
+             summarise in the script. {}\n\n",
+            self.interpreter().version,
+            if is_for_session {
+                "Variables last from one run to the next."
+            } else {
+                "Each run starts with no variables."
+            }
         );
         let _ = match (&self.workspace, profile.files.workspace) {
             (Some(path), WorkspaceAccess::ReadWrite) => {
@@ -24,6 +29,7 @@ impl Engine {
             (Some(path), WorkspaceAccess::ReadOnly) => {
                 write!(text, "It runs in {}, which is read-only. ", path.display())
             }
+            (None, _) if is_for_session => write!(text, "It runs in a folder that lasts as long as the variables. "),
             (None, _) => write!(text, "It runs in an empty folder that is discarded afterwards. "),
         };
         text += "Files that it writes to $TOOLCELL_OUT are returned. ";
@@ -46,6 +52,6 @@ impl Engine {
             );
         }
         let input_schema = json!({"type": "object", "properties": {"code": {"type": "string", "description": "The Python script."}}, "required": ["code"]});
-        ToolSpec { name: "execute_code".into(), description: text, input_schema }
+        ToolSpec { name: "execute_code".into(), description: text, input_schema, ..ToolSpec::default() }
     }
 }

@@ -4,40 +4,37 @@ use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
-use base64::Engine;
 use rustix::fs::{AtFlags, FileType};
 use toolcell_keeper::private;
 
 use super::Artifact;
-use crate::util::{list_beneath, read_regular};
+use crate::util::{is_seen, list_beneath, mark_seen, open_regular, read_regular};
 
 const MAX_FILES: usize = 1000;
 const MAX_ENTRIES: usize = 10 * MAX_FILES;
 
-/// The files in `$TOOLCELL_OUT`, and the names of those that cannot be returned.
-pub fn artifacts(private: &OwnedFd, mut budget: usize) -> (Vec<Artifact>, Vec<String>) {
+/// The new and changed files in the folder `out`, and the names of those that cannot be returned.
+pub fn artifacts(private: &OwnedFd, out: &str, mut budget: usize) -> (Vec<Artifact>, Vec<String>) {
     let (mut artifacts, mut lost) = (Vec::new(), Vec::new());
-    let (paths, is_cut_short) = files_in(private, Path::new(private::OUT));
+    let (paths, is_cut_short) = files_in(private, Path::new(out));
     for path in paths {
-        let name = path.strip_prefix(private::OUT).unwrap_or(&path).to_string_lossy().into_owned();
+        let name = path.strip_prefix(out).unwrap_or(&path).to_string_lossy().into_owned();
         match read_regular(private, &path, budget) {
             Ok(content) => {
                 budget -= content.len();
                 let mime = mime_guess::from_path(&path).first_raw().unwrap_or("application/octet-stream");
-                artifacts.push(Artifact {
-                    name,
-                    mime,
-                    base64: base64::engine::general_purpose::STANDARD.encode(content),
-                });
+                artifacts.push(Artifact { name, mime, base64: data_encoding::BASE64.encode(&content) });
             }
             Err(_) => lost.push(format!("$TOOLCELL_OUT/{name}")),
         }
+        // A session's next run does not return it again.
+        let _ = open_regular(private, &path).map(|(file, _)| mark_seen(&file, private, &path));
     }
     lost.extend(is_cut_short.then(|| "$TOOLCELL_OUT/…".into()));
     (artifacts, lost)
 }
 
-/// The files in a throw-away workspace. A last name `…` stands for any past the limit.
+/// The files that scripts wrote in a throw-away workspace. A last name `…` stands for any past the limit.
 pub fn discarded(workspace: &OwnedFd) -> Vec<String> {
     let (paths, is_cut_short) = files_in(workspace, Path::new(""));
     paths.iter().map(|path| path.to_string_lossy().into_owned()).chain(is_cut_short.then(|| "…".into())).collect()
@@ -57,7 +54,7 @@ fn files_in(root: &OwnedFd, top: &Path) -> (Vec<PathBuf>, bool) {
             match kind {
                 _ if is_cut_short => break,
                 FileType::Directory => folders.push_back(folder.join(name)),
-                _ => files.push(folder.join(name)),
+                _ => files.extend(Some(folder.join(name)).filter(|path| !is_seen(root, path))),
             }
         }
     }

@@ -3,32 +3,42 @@
 pub mod capture;
 mod describe;
 mod leftovers;
+mod metrics;
+mod output;
+mod queue;
 pub mod report;
+mod request;
 mod result;
 mod run;
+mod session;
+mod session_run;
+mod sessions;
+mod supervise;
 mod verdict;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use tokio::sync::Semaphore;
-use tokio_util::sync::CancellationToken;
-
-pub use self::capture::Streams;
-pub use self::result::{Artifact, FailureKind, RunResult, Status, Truncated};
-use crate::broker::{Allowlist, AuditLog, Provider};
+use self::metrics::Metrics;
+pub use self::output::Streams;
+use self::queue::Turn;
+pub use self::queue::{Party, Queue, Refusal, Ticket};
+pub use self::request::{Folder, Request, new_trace_id};
+pub use self::result::{Artifact, FailureKind, RunResult, Status, Truncated, Variables};
+use self::run::Run;
+pub use self::session::{Session, SessionOptions};
+pub use self::sessions::{Owner, Sessions};
+pub use self::verdict::signal_name;
+use crate::broker::AuditLog;
 use crate::error::Context;
 use crate::rpc::Transport;
 pub use crate::runtime::source::source_of_text;
-use crate::runtime::{Interpreter, Runtime, Settings};
+use crate::runtime::{Interpreter, Offer, Runtime, Settings};
 pub use crate::runtime::{Mode, Script};
 use crate::sandbox::{Limits, Machine, Policy, Profile, Tier};
 use crate::tools::Toolbox;
 use crate::{Error, ErrorKind, Result};
-
-/// Later requests wait their turn, and their time limit starts only then.
-const MAX_RUNS_AT_ONCE: usize = 256;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Isolation {
@@ -52,53 +62,39 @@ pub struct Config {
     pub workspace: Option<PathBuf>,
     pub audit_log: Option<PathBuf>,
     pub runtime: Settings,
+    pub capacity: Capacity,
 }
 
-pub struct Request {
-    pub script: Script,
-    pub allowlist: Arc<Allowlist>,
-    /// Who answers the caller's own tools.
-    pub caller: Option<Arc<dyn Provider>>,
-    /// At most the profile's.
-    pub timeout_seconds: Option<f64>,
-    /// In place of the engine's. Only a door whose callers may name host paths sets it.
-    pub workspace: Option<PathBuf>,
-    /// Where output goes as it comes, in place of the result.
-    pub streams: Option<Streams>,
-    pub trace_id: String,
-    pub cancel: CancellationToken,
+/// How much the engine takes on at once.
+#[derive(Clone, Copy)]
+pub struct Capacity {
+    pub runs: usize,
+    /// For each user.
+    pub queue: usize,
+    pub sessions: usize,
+    pub session_idle: Duration,
 }
 
-impl Request {
-    pub fn new(script: Script, allowlist: Arc<Allowlist>) -> Self {
-        let (trace_id, cancel) = (format!("{:032x}", fastrand::u128(1..)), CancellationToken::new());
-        Request {
-            script,
-            allowlist,
-            caller: None,
-            timeout_seconds: None,
-            workspace: None,
-            streams: None,
-            trace_id,
-            cancel,
-        }
-    }
+impl Capacity {
+    pub const ONE_RUN: Capacity = Capacity { runs: 1, queue: 0, sessions: 0, session_idle: Duration::ZERO };
 }
 
 pub struct Engine {
     pub toolbox: Toolbox,
     pub policy: Arc<Policy>,
+    pub queue: Arc<Queue>,
+    pub sessions: Sessions,
     runtime: Arc<Runtime>,
     transport: Transport,
     workspace: Option<PathBuf>,
     audit: Arc<AuditLog>,
-    turns: Semaphore,
+    metrics: Metrics,
 }
 
 impl Engine {
     /// Returns once a confined cell is waiting. It must be called on a thread that outlives the engine.
     pub async fn start(config: Config) -> Result<Engine> {
-        let Config { mut profile, isolation, tools, workspace, audit_log, runtime: settings } = config;
+        let Config { mut profile, isolation, tools, workspace, audit_log, runtime: settings, capacity } = config;
         profile.check()?;
         let toolbox = Toolbox::new(&tools, &profile)?;
         let workspace = workspace.as_deref().map(real_workspace).transpose()?;
@@ -126,15 +122,19 @@ impl Engine {
             match start.await {
                 Ok(runtime) => {
                     let runtime = Arc::new(runtime);
-                    let (policy, turns) = (runtime.policy(), Semaphore::new(MAX_RUNS_AT_ONCE));
+                    // Asking takes longer than a one-off run can spare.
+                    let cores = (capacity.runs > 1).then(std::thread::available_parallelism);
+                    let cores = cores.and_then(|cores| cores.ok()).map_or(1, Into::into);
                     return Ok(Engine {
                         toolbox,
-                        policy,
+                        policy: runtime.policy(),
+                        queue: Queue::new(cores, capacity.runs, capacity.queue),
+                        sessions: Sessions::new(capacity.sessions, capacity.session_idle),
                         runtime,
                         transport: settings.transport,
                         workspace,
                         audit,
-                        turns,
+                        metrics: Metrics::new(),
                     });
                 }
                 Err(error) if error.kind == ErrorKind::Unavailable => {
@@ -157,44 +157,50 @@ impl Engine {
     }
 
     /// Runs a script in a new cell. An error means that the script did not start.
-    pub async fn execute(&self, request: Request) -> Result<RunResult> {
-        let timeout = self.timeout(request.timeout_seconds)?;
-        let limits = self.limits();
-        if request.script.source.len()
-            > limits.message_bytes().min((limits.file_mb.min(limits.scratch_mb) << 20) as usize)
-        {
-            return Err(Error::invalid(
-                "the script is larger than the profile's message_mb, file_mb or scratch_mb allows",
-            ));
-        }
-        let own_workspace = request.workspace.as_deref().map(real_workspace).transpose()?;
-        let workspace = own_workspace.as_deref().or(self.workspace.as_deref());
-        let take = async {
-            Result::Ok((
-                self.turns.acquire().await,
-                self.runtime.take(workspace, &request.script, &request.allowlist.stub).await?,
-            ))
-        };
+    pub async fn execute(&self, ticket: Ticket, request: Request) -> Result<RunResult> {
+        let trace_id = request.trace_id.clone();
+        let outcome = self.queue_and_run(ticket, request).await;
+        self.metrics.ran(&trace_id, &outcome);
+        outcome
+    }
+
+    /// For an engine that has only one caller.
+    pub async fn execute_alone(&self, request: Request) -> Result<RunResult> {
+        self.execute(self.queue.join(Party::default(), Refusal::Never)?, request).await
+    }
+
+    async fn queue_and_run(&self, ticket: Ticket, request: Request) -> Result<RunResult> {
+        let (limits, workspace) = (request.limits(self.limits())?, self.workspace_for(&request.folder)?);
+        let offer = Offer::Script(&request.script, &request.allowlist.stub);
+        let take =
+            async { Result::Ok((self.turn(ticket).await, self.runtime.take(workspace.as_deref(), offer).await?)) };
         let Some(taken) = request.cancel.run_until_cancelled(take).await else {
-            return Ok(run::cancelled_before_start(self, request));
+            return Ok(run::cancelled_before_start(self, request.trace_id));
         };
-        let (_turn, cell) = taken?;
-        run::run(self, cell, request, timeout, workspace.is_none()).await
+        let (turn, cell) = taken?;
+        Run::new(self, (request, limits, turn), &cell.enclosure, Arc::default()).once(cell, workspace.is_none()).await
     }
 
-    /// Waits until the cells that are not running a script are gone.
-    pub async fn shut_down(&self) {
-        self.runtime.shut_down().await;
+    async fn turn(&self, ticket: Ticket) -> Turn {
+        let asked = Instant::now();
+        let turn = ticket.turn().await;
+        self.metrics.waited(asked.elapsed());
+        turn
     }
 
-    fn timeout(&self, asked: Option<f64>) -> Result<Duration> {
-        let ceiling = self.limits().timeout_seconds;
-        match asked {
-            Some(seconds) if seconds > ceiling => Err(Error::invalid(format_args!(
-                "a timeout of {seconds} s is above this sandbox's {ceiling} s; raise that with --timeout, or `timeout` on the Sandbox"
-            ))),
-            _ => Limits::timeout(asked.unwrap_or(ceiling)),
+    /// A real path, or `None` for a throw-away folder.
+    fn workspace_for(&self, folder: &Folder) -> Result<Option<PathBuf>> {
+        match folder {
+            Folder::Usual => Ok(self.workspace.clone()),
+            Folder::New => Ok(None),
+            Folder::At(path) => real_workspace(path).map(Some),
         }
+    }
+
+    /// Closes the sessions, and waits until the cells that are not running a script are gone.
+    pub async fn shut_down(&self) {
+        self.sessions.close_all(None).await;
+        self.runtime.shut_down().await;
     }
 }
 

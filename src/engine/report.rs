@@ -20,6 +20,20 @@ struct Header {
     value_is_json: bool,
     /// CPU seconds and peak KiB. If given, the script has succeeded and left nothing running.
     usage: Option<(f64, u64)>,
+    #[serde(default)]
+    account: Option<Account>,
+}
+
+/// How a session's script ended, if its interpreter is ready for the next. Its flags are 0 or 1.
+#[derive(Clone, Copy, Debug, Deserialize)]
+pub struct Account {
+    pub exit_code: u8,
+    pub cpu_seconds: f64,
+    pub peak_memory_kb: u64,
+    /// It has other threads, or child processes.
+    pub has_company: u8,
+    /// It has more threads than before the run.
+    pub left_threads: u8,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -43,6 +57,7 @@ pub struct Report {
     pub value: Option<Box<RawValue>>,
     pub value_omitted: u64,
     pub usage: Option<(f64, u64)>,
+    pub account: Option<Account>,
 }
 
 /// `None` if the runner sent no report, or a broken one.
@@ -59,7 +74,7 @@ pub async fn read_report(control: &mut (impl AsyncBufRead + Unpin), kept_bytes: 
     let as_json = || RawValue::from_string(text.clone()).ok().filter(|json| depth_of(json.get()) <= MAX_VALUE_DEPTH);
     let value = (header.value_is_json && value_omitted == 0).then(as_json).flatten();
     let value = value.or_else(|| serde_json::value::to_raw_value(&text).ok()).filter(|_| header.value_bytes > 0);
-    Some(Report { cause: header.cause, error, value, value_omitted, usage: header.usage })
+    Some(Report { cause: header.cause, error, value, value_omitted, usage: header.usage, account: header.account })
 }
 
 /// How deeply valid JSON nests.

@@ -2,14 +2,19 @@
 
 use serde::Serialize;
 use serde_json::value::RawValue;
+use utoipa::ToSchema;
 
+use super::Engine;
+use super::verdict::Verdict;
 use crate::rpc::Transport;
+use crate::tools::files::transfer::Files;
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, ToSchema)]
 pub struct RunResult {
     pub status: Status,
     pub output: String,
     pub stderr: String,
+    #[schema(value_type = Value)]
     pub value: Option<Box<RawValue>>,
     pub error: Option<String>,
     pub error_kind: Option<FailureKind>,
@@ -25,9 +30,55 @@ pub struct RunResult {
     pub isolation: &'static str,
     pub transport: Transport,
     pub trace_id: String,
+    /// Only in a session.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub variables: Option<Variables>,
+    /// The files that the request asked for.
+    #[serde(skip)]
+    pub fetched: Files,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+impl RunResult {
+    pub(super) fn new(engine: &Engine, Verdict { status, failure, exit_code }: Verdict, trace_id: String) -> Self {
+        let (error_kind, error) = failure.unzip();
+        RunResult {
+            status,
+            output: String::new(),
+            stderr: String::new(),
+            value: None,
+            error,
+            error_kind,
+            exit_code,
+            tool_calls_made: 0,
+            tool_calls_failed: 0,
+            duration_seconds: 0.0,
+            cpu_seconds: 0.0,
+            peak_memory_mb: 0,
+            truncated: None,
+            artifacts: Vec::new(),
+            discarded: Vec::new(),
+            isolation: engine.policy.tier.name(),
+            transport: engine.transport,
+            trace_id,
+            variables: None,
+            fetched: Vec::new(),
+        }
+    }
+}
+
+/// What became of a session's variables.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Variables {
+    /// They are as the script left them.
+    Kept,
+    /// They are as they were before the run.
+    Restored,
+    /// The session has ended.
+    Lost,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Status {
     Success,
@@ -36,7 +87,18 @@ pub enum Status {
     Interrupted,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+impl Status {
+    pub fn name(self) -> &'static str {
+        match self {
+            Status::Success => "success",
+            Status::Error => "error",
+            Status::Timeout => "timeout",
+            Status::Interrupted => "interrupted",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum FailureKind {
     Exception,
@@ -50,14 +112,19 @@ pub enum FailureKind {
 }
 
 /// How many bytes were left out of the middle of each.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, ToSchema)]
 pub struct Truncated {
     pub output: u64,
     pub stderr: u64,
     pub value: u64,
+    /// In a session, where its next script can read the rest.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub output_file: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stderr_file: Option<String>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, ToSchema)]
 pub struct Artifact {
     pub name: String,
     pub mime: &'static str,

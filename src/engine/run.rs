@@ -1,187 +1,200 @@
 //! Sees one script through, from its start in a cell to its result.
 
-use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use tokio::time::{Instant, sleep_until};
+use tokio::io::AsyncWriteExt;
 use tokio_util::sync::CancellationToken;
 use toolcell_keeper::wire::{Ending, Order};
-use toolcell_keeper::{Access, View};
+use toolcell_keeper::{Access, private};
 
-use super::capture::{Capture, Stream, pump};
+use super::capture::Capture;
+use super::output::{Kept, Overflow, Sink};
+use super::queue::Turn;
 use super::report::{Report, read_report};
-use super::verdict::{Stop, Verdict, verdict};
+use super::supervise::{KEEPER_PATIENCE, Outcome, Watch};
+use super::verdict::{Stop, verdict};
 use super::{Engine, Request, RunResult, Truncated, leftovers};
-use crate::Result;
-use crate::broker::Broker;
+use crate::broker::{Broker, Narrowing};
 use crate::error::Context;
-use crate::runtime::{Cell, Keeper, Lease};
+use crate::runtime::{Cell, Enclosure, Ends, Keeper, Lease};
+use crate::sandbox::Limits;
 use crate::tools::Router;
+use crate::tools::files::{Workspace, transfer};
+use crate::{Result, Stream};
 
-/// A run that ends sooner never wakes its keeper's watchdog.
-const UNWATCHED: Duration = Duration::from_millis(3);
-/// How long an interrupted script has to unwind.
-const GRACE: Duration = Duration::from_millis(250);
-/// How long the kernel gets to end a killed cell before the result goes out regardless.
-const KILL_PATIENCE: Duration = Duration::from_secs(10);
-
-#[derive(Default)]
-struct Outcome {
-    report: Option<Report>,
-    stop: Option<Stop>,
-    /// `None` if the keeper was lost.
-    ending: Option<Ending>,
+/// What a fresh run and a session's have in common.
+pub(super) struct Run<'a> {
+    pub engine: &'a Engine,
+    pub request: Request,
+    pub limits: Limits,
+    pub broker: Arc<Broker>,
+    workspace: Arc<Workspace>,
+    turn: Turn,
+    started: Instant,
 }
 
-pub(super) async fn run(
-    engine: &Engine,
-    mut cell: Lease,
-    mut request: Request,
-    timeout: Duration,
-    is_throw_away: bool,
-) -> Result<RunResult> {
-    let limits = engine.limits();
-    let router = Arc::new(Router { workspace: cell.workspace.clone(), caller: request.caller.take() });
-    let broker = Arc::new(Broker::new(
-        request.allowlist.clone(),
-        router,
-        *limits,
-        engine.audit.clone(),
-        request.trace_id.clone(),
-    ));
-    cell.begin(&request.script, &request.allowlist.stub, broker.clone())
-        .await
-        .context("hand the script to its cell")?;
-    let started = Instant::now();
-
-    let kept_bytes = (limits.output_kb << 10) as usize;
-    let (mut output, mut errors) = (Capture::new(kept_bytes), Capture::new(kept_bytes));
-    let Cell { keeper, reports, stdout, stderr, view, workspace, .. } = &mut *cell;
-    let (ended, cancel) = (CancellationToken::new(), &request.cancel);
-    let copy = async |pipe, stream: Option<&mut Stream>, capture: &mut Capture| {
-        // Nobody reads the output any more, as with `| head`.
-        if pump(pipe, if let Some(stream) = stream { stream } else { capture }, &ended).await.is_err() {
-            cancel.cancel();
-        }
-    };
-    let supervise = async {
-        let outcome =
-            supervise(keeper, read_report(reports, kept_bytes), view, &broker, cancel, started + timeout).await;
-        broker.close();
-        workspace.close();
-        ended.cancel();
-        (outcome, started.elapsed())
-    };
-    let (to_stdout, to_stderr) =
-        request.streams.as_mut().map(|streams| (&mut streams.stdout, &mut streams.stderr)).unzip();
-    let ((outcome, duration), (), ()) =
-        tokio::join!(biased; supervise, copy(&*stdout, to_stdout, &mut output), copy(&*stderr, to_stderr, &mut errors));
-
-    let verdict = verdict(outcome.stop, outcome.ending.as_ref(), outcome.report.as_ref(), &engine.policy, timeout);
-    let mut result = blank_result(engine, verdict, request.trace_id);
-    let mut truncated = Truncated::default();
-    (result.output, truncated.output) = output.finish();
-    (result.stderr, truncated.stderr) = errors.finish();
-    if let Some(report) = outcome.report {
-        (result.value, truncated.value) = (report.value, report.value_omitted);
-    }
-    result.truncated = Some(truncated).filter(|truncated| *truncated != Truncated::default());
-    (result.tool_calls_made, result.tool_calls_failed) = (broker.calls_made(), broker.calls_failed());
-    result.duration_seconds = duration.as_micros() as f64 / 1e6;
-    if let Some(ending) = outcome.ending {
-        (result.cpu_seconds, result.peak_memory_mb) =
-            ((ending.cpu_seconds * 1e6).round() / 1e6, ending.peak_memory_kb.div_ceil(1024));
-    }
-    (result.artifacts, result.discarded) = leftovers::artifacts(&cell.private, (limits.artifacts_mb << 20) as usize);
-    if is_throw_away {
-        result.discarded.extend(leftovers::discarded(&cell.workspace.root));
-    }
-    Ok(result)
+/// How one is attended to.
+pub(super) struct Manner<'a> {
+    /// What to send the interpreter first.
+    pub order: &'a [u8],
+    pub is_final: fn(&Report) -> bool,
+    pub on_long_run: &'a (dyn Fn() + Sync),
+    /// The cell and the start of the names for output that is too long.
+    pub overflow: Option<(&'a Enclosure, &'a str)>,
 }
 
-pub(super) fn cancelled_before_start(engine: &Engine, request: Request) -> RunResult {
-    blank_result(engine, verdict(Some(Stop::Cancelled), None, None, &engine.policy, Duration::ZERO), request.trace_id)
+pub(super) struct Attended {
+    pub outcome: Outcome,
+    duration: Duration,
+    output: [Kept; 2],
 }
 
-fn blank_result(engine: &Engine, verdict: Verdict, trace_id: String) -> RunResult {
-    let Verdict { status, failure, exit_code } = verdict;
-    let (error_kind, error) = failure.unzip();
-    RunResult {
-        status,
-        output: String::new(),
-        stderr: String::new(),
-        value: None,
-        error,
-        error_kind,
-        exit_code,
-        tool_calls_made: 0,
-        tool_calls_failed: 0,
-        duration_seconds: 0.0,
-        cpu_seconds: 0.0,
-        peak_memory_mb: 0,
-        truncated: None,
-        artifacts: Vec::new(),
-        discarded: Vec::new(),
-        isolation: engine.policy.tier.name(),
-        transport: engine.transport,
-        trace_id,
+impl<'a> Run<'a> {
+    pub fn new(
+        engine: &'a Engine,
+        (mut request, limits, turn): (Request, Limits, Turn),
+        cell: &Enclosure,
+        narrowing: Arc<Narrowing>,
+    ) -> Self {
+        let workspace = Arc::new(cell.workspace.for_run());
+        let router = Arc::new(Router { workspace: workspace.clone(), caller: request.caller.take() });
+        let broker =
+            Broker::new(request.allowlist.clone(), router, limits, engine.audit.clone(), request.trace_id.clone());
+        let broker = Arc::new(broker.narrowed_by(narrowing).reporting_to(request.events.clone()));
+        Run { engine, request, limits, broker, workspace, turn, started: Instant::now() }
     }
-}
 
-/// Waits for the script's end. A script that succeeds and leaves nothing behind is taken at the
-/// runner's word, which spares waiting for its process to exit. Otherwise the keeper decides.
-async fn supervise(
-    keeper: &Keeper,
-    report: impl Future<Output = Option<Report>>,
-    view: &View,
-    broker: &Broker,
-    cancel: &CancellationToken,
-    deadline: Instant,
-) -> Outcome {
-    let (mut outcome, mut report, mut has_reported) = (Outcome::default(), pin!(report), false);
-    // What to do when the timer next fires.
-    let mut next = Some(Order::Watch);
-    let mut timer = pin!(sleep_until(deadline.min(Instant::now() + UNWATCHED)));
-    loop {
-        let stop = tokio::select! {
-            biased;
-            report = &mut report, if !has_reported => {
-                has_reported = true;
-                let usage = report.as_ref().and_then(|report| report.usage);
-                outcome.report = report;
-                let Some((cpu_seconds, peak_memory_kb)) = usage else { continue };
-                let mut ending = Ending { cpu_seconds, peak_memory_kb, ..Ending::default() };
-                // The report may be forged. A cell that can reach the host's files must not outlast it.
-                if view.entries.iter().any(|(_, access)| *access == Access::Write) {
-                    ending = tokio::time::timeout(KILL_PATIENCE, keeper.stop()).await.ok().flatten().unwrap_or(ending);
-                }
-                return Outcome { ending: Some(ending), ..outcome };
-            }
-            ending = keeper.ending() => {
-                // Every writer is gone, so a report that is still unread is whole and ends.
-                if !has_reported && ending.is_some() {
-                    outcome.report = tokio::time::timeout(GRACE, report).await.ok().flatten();
-                }
-                return Outcome { ending, ..outcome };
-            }
-            () = cancel.cancelled(), if outcome.stop.is_none() => Stop::Cancelled,
-            () = &mut timer => match next {
-                Some(Order::Interrupt) => Stop::Timeout,
-                Some(order) => {
-                    let _ = keeper.order(order);
-                    let is_kill = matches!(order, Order::Kill);
-                    next = (!is_kill).then_some(Order::Interrupt);
-                    timer.as_mut().reset(if is_kill { Instant::now() + KILL_PATIENCE } else { deadline });
-                    continue;
-                }
-                None => return outcome,
-            },
+    /// Waits for the script's end, has `conclude` get the keeper's account of it, and collects the output.
+    pub async fn attend<F: Future<Output = Outcome>>(
+        &mut self,
+        (keeper, ends): (&Keeper, &mut Ends),
+        manner: Manner<'_>,
+        conclude: impl FnOnce(Outcome) -> F,
+    ) -> Attended {
+        let Run { request, limits, broker, workspace, turn, started, .. } = self;
+        let Manner { order, is_final, on_long_run, overflow } = manner;
+        let Ends { orders, reports, stdout, stderr, .. } = ends;
+        let kept_bytes = (limits.output_kb << 10) as usize;
+        let room = ((limits.scratch_mb << 20) / 4).min((limits.memory_mb << 20) / 4) as usize;
+        let sink = |stream, suffix, writer| Sink {
+            stream,
+            capture: Capture::new(kept_bytes),
+            writer,
+            events: request.events.clone(),
+            unfinished: Vec::new(),
+            overflow: overflow.map(|(cell, name)| Overflow {
+                cell,
+                name: format!("{name}.{suffix}"),
+                room,
+                file: None,
+            }),
         };
-        outcome.stop = Some(stop);
-        broker.close();
-        let _ = keeper.order(Order::Watch).and_then(|()| keeper.order(Order::Interrupt));
-        next = Some(Order::Kill);
-        timer.as_mut().reset(Instant::now() + GRACE);
+        let (to_stdout, to_stderr) = request.streams.take().map(|streams| (streams.stdout, streams.stderr)).unzip();
+        let (mut output, mut errors) =
+            (sink(Stream::Stdout, "stdout", to_stdout), sink(Stream::Stderr, "stderr", to_stderr));
+        let (ended, cancel) = (CancellationToken::new(), &request.cancel);
+        if !order.is_empty() {
+            *started = Instant::now();
+        }
+        let copy = async |pipe, sink: &mut Sink| {
+            // Nobody reads the output any more, as with `| head`.
+            if sink.pump(pipe, &ended).await.is_err() {
+                cancel.cancel();
+            }
+        };
+        let report = async {
+            orders.write_all(order).await.ok()?;
+            read_report(reports, kept_bytes).await
+        };
+        let supervise = async {
+            let watch = Watch { keeper, broker, cancel, turn, timeout: limits.time(), is_final, on_long_run };
+            let outcome = watch.supervise(report).await;
+            broker.abandon();
+            workspace.close();
+            let outcome = conclude(outcome).await;
+            ended.cancel();
+            (outcome, started.elapsed())
+        };
+        let ((outcome, duration), (), ()) =
+            tokio::join!(biased; supervise, copy(&*stdout, &mut output), copy(&*stderr, &mut errors));
+        Attended { outcome, duration, output: [output.finish(), errors.finish()] }
     }
+
+    /// `out` is the folder of its artifacts.
+    pub fn result(&self, Attended { outcome, duration, output }: Attended, cell: &Enclosure, out: &str) -> RunResult {
+        let Outcome { report, stop, ending, .. } = outcome;
+        let verdict = verdict(stop, ending.as_ref(), report.as_ref(), &self.engine.policy, &self.limits);
+        let mut result = RunResult::new(self.engine, verdict, self.request.trace_id.clone());
+        let [output, stderr] = output;
+        let (value, value_omitted) = report.map_or((None, 0), |report| (report.value, report.value_omitted));
+        let truncated = Truncated {
+            output: output.omitted,
+            stderr: stderr.omitted,
+            value: value_omitted,
+            output_file: output.file,
+            stderr_file: stderr.file,
+        };
+        (result.output, result.stderr, result.value) = (output.text, stderr.text, value);
+        result.truncated = Some(truncated).filter(|truncated| *truncated != Truncated::default());
+        (result.tool_calls_made, result.tool_calls_failed) = (self.broker.calls_made(), self.broker.calls_failed());
+        result.duration_seconds = duration.as_micros() as f64 / 1e6;
+        if let Some(ending) = ending {
+            (result.cpu_seconds, result.peak_memory_mb) =
+                ((ending.cpu_seconds * 1e6).round() / 1e6, ending.peak_memory_kb.div_ceil(1024));
+        }
+        (result.artifacts, result.discarded) = leftovers::artifacts(&cell.private, out, self.artifact_bytes());
+        result
+    }
+
+    fn artifact_bytes(&self) -> usize {
+        (self.limits.artifacts_mb << 20) as usize
+    }
+
+    /// Runs the script that `cell` was offered, which is the end of that cell.
+    pub async fn once(mut self, mut cell: Lease, is_throw_away: bool) -> Result<RunResult> {
+        transfer::put(&self.workspace, std::mem::take(&mut self.request.files), is_throw_away).await?;
+        if self.limits.memory_mb < self.engine.limits().memory_mb {
+            cell.enclosure.keeper.ask(Order::LowerMemory(self.limits.memory_mb << 20)).await?;
+        }
+        self.started = Instant::now();
+        let Request { script, allowlist, .. } = &self.request;
+        cell.begin(script, &allowlist.stub, self.broker.clone()).await.context("hand the script to its cell")?;
+
+        let Cell { enclosure: cell, ends, .. } = &mut *cell;
+        // A script that succeeds and leaves nothing behind is taken at the runner's word, which spares
+        // waiting for its process to exit.
+        let manner =
+            Manner { order: &[], is_final: |report| report.usage.is_some(), on_long_run: &|| {}, overflow: None };
+        let conclude = async |outcome: Outcome| {
+            let usage = outcome.report.as_ref().and_then(|report| report.usage).filter(|_| outcome.ending.is_none());
+            let Some((cpu_seconds, peak_memory_kb)) = usage else { return outcome };
+            let mut ending = Ending { cpu_seconds, peak_memory_kb, ..Ending::default() };
+            // The report may be forged. A cell that can reach the host's files must not outlast it.
+            if cell.view.entries.iter().any(|(_, access)| *access == Access::Write) {
+                ending =
+                    tokio::time::timeout(KEEPER_PATIENCE, cell.keeper.stop()).await.ok().flatten().unwrap_or(ending);
+            }
+            Outcome { ending: Some(ending), ..outcome }
+        };
+        let attended = self.attend((&cell.keeper, ends), manner, conclude).await;
+
+        let mut result = self.result(attended, cell, private::OUT);
+        result.fetched =
+            transfer::get(&cell.workspace, std::mem::take(&mut self.request.fetch), self.artifact_bytes()).await?;
+        if is_throw_away {
+            result.discarded.extend(leftovers::discarded(&cell.workspace.root));
+        }
+        Ok(result)
+    }
+}
+
+impl Drop for Run<'_> {
+    fn drop(&mut self) {
+        self.broker.abandon();
+    }
+}
+
+pub(super) fn cancelled_before_start(engine: &Engine, trace_id: String) -> RunResult {
+    RunResult::new(engine, verdict(Some(Stop::Cancelled), None, None, &engine.policy, engine.limits()), trace_id)
 }

@@ -1,7 +1,5 @@
 //! Says how a run ended, and if a limit ended it, which one and how to raise it.
 
-use std::time::Duration;
-
 use toolcell_keeper::Limit;
 use toolcell_keeper::wire::Ending;
 
@@ -30,14 +28,14 @@ pub fn verdict(
     ending: Option<&Ending>,
     report: Option<&Report>,
     policy: &Policy,
-    timeout: Duration,
+    limits: &Limits,
 ) -> Verdict {
     let said = report.map_or("", |report| report.error.trim_end());
     let with_detail = |headline: String| if said.is_empty() { headline } else { format!("{headline}\n{said}") };
     let (status, exit_code, mut failure) = match (stop, ending) {
         (Some(Stop::Timeout), _) => {
             let headline =
-                format!("run stopped at its {} s time limit; raise it with --timeout", timeout.as_secs_f64());
+                format!("run stopped at its {} s time limit; raise it with --timeout", limits.timeout_seconds);
             (Status::Timeout, TIMEOUT_EXIT_CODE, Some((FailureKind::Timeout, with_detail(headline))))
         }
         (Some(Stop::Cancelled), _) => (
@@ -57,7 +55,7 @@ pub fn verdict(
         }
         (None, Some(ending)) => {
             let cause = report.map_or(Cause::None, |report| report.cause);
-            let failure = match (limit_hit(ending, cause, policy), ending.exit_code) {
+            let failure = match (limit_hit(ending, cause, policy, limits), ending.exit_code) {
                 (Some((kind, limit)), _) => (kind, with_detail(format!("run stopped at its {limit}"))),
                 (None, ..0) => (
                     FailureKind::Signal,
@@ -82,7 +80,7 @@ pub fn verdict(
     Verdict { status, failure, exit_code }
 }
 
-fn limit_hit(ending: &Ending, cause: Cause, policy: &Policy) -> Option<(FailureKind, String)> {
+fn limit_hit(ending: &Ending, cause: Cause, policy: &Policy, limits: &Limits) -> Option<(FailureKind, String)> {
     let as_cause = |limit: &Limit| match limit {
         Limit::Memory => Cause::Memory,
         Limit::Tasks => Cause::Tasks,
@@ -97,8 +95,7 @@ fn limit_hit(ending: &Ending, cause: Cause, policy: &Policy) -> Option<(FailureK
     let by_signal = (ending.exit_code == -libc::SIGXFSZ).then_some(Cause::FileSize);
     let cause =
         ending.killed_for.as_ref().map(as_cause).or(named).or(by_signal).or(ending.reached.first().map(as_cause))?;
-    let Limits { memory_mb, processes, file_mb, scratch_mb, open_files, tool_calls, message_mb, .. } =
-        policy.profile.limits;
+    let Limits { memory_mb, processes, file_mb, scratch_mb, open_files, tool_calls, message_mb, .. } = *limits;
     let in_profile =
         |limit: String, key| Some((FailureKind::Limit, format!("{limit}; raise it with {key} in the profile")));
     match cause {
@@ -115,6 +112,6 @@ fn limit_hit(ending: &Ending, cause: Cause, policy: &Policy) -> Option<(FailureK
     }
 }
 
-fn signal_name(number: i32) -> String {
+pub fn signal_name(number: i32) -> String {
     signal_hook::low_level::signal_name(number).map_or_else(|| format!("signal {number}"), Into::into)
 }

@@ -29,7 +29,7 @@ pub struct CallError {
     pub message: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, utoipa::ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Reason {
     Malformed,
@@ -37,6 +37,7 @@ pub enum Reason {
     NotAllowed,
     Budget,
     Arguments,
+    NotApproved,
     /// The run is over.
     Ended,
     Failed,

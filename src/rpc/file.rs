@@ -17,8 +17,9 @@ use rustix::fs::{AtFlags, FileType, Mode};
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 
-use super::Link;
+use super::flow::{Admission, TOKEN_LENGTH};
 use super::lines::{Frame, HEAD_BYTES};
+use super::{Link, Seat};
 use crate::util::{StagedFile, list_beneath, open_regular};
 
 /// Entries past this many are not looked at, so a script that floods its folder only stalls itself.
@@ -35,10 +36,10 @@ pub async fn serve(folder: OwnedFd, link: Arc<Link>, use_events: bool) {
     let mut calls = JoinSet::new();
     loop {
         for name in requests_in(&folder) {
-            if let Ok((message, admission)) = take_request(&folder, &name, &link).await {
+            if let Ok((seat, message, admission)) = take_request(&folder, &name, &link).await {
                 let (folder, link) = (folder.clone(), link.clone());
                 calls.spawn(async move {
-                    let reply = link.answer(message, admission).await;
+                    let reply = link.answer(&seat, message, admission).await;
                     let deliver = |line| {
                         StagedFile::new(folder.try_clone()?, Mode::RUSR | Mode::WUSR, line)?
                             .commit(name.with_extension("res").as_os_str())
@@ -79,14 +80,12 @@ fn requests_in(folder: &OwnedFd) -> Vec<PathBuf> {
     names
 }
 
-async fn take_request(folder: &OwnedFd, name: &Path, link: &Link) -> io::Result<(Frame, super::flow::Admission)> {
+async fn take_request(folder: &OwnedFd, name: &Path, link: &Link) -> io::Result<(Arc<Seat>, Frame, Admission)> {
     let (mut file, found) = open_regular(folder, name)?;
     rustix::fs::unlinkat(folder, name, AtFlags::empty())?;
-    let mut first_line = vec![0; link.token().len() + 1];
+    let mut first_line = [0; TOKEN_LENGTH + 1];
     file.read_exact(&mut first_line)?;
-    if !first_line.strip_suffix(b"\n").is_some_and(|token| link.is_token(token)) {
-        return Err(io::ErrorKind::PermissionDenied.into());
-    }
+    let seat = link.seat_of(&first_line).ok_or(io::ErrorKind::PermissionDenied)?;
     let limit = link.message_bytes();
     // Only what is there now is read, however the file grows. The last byte is the line end.
     let length = (found.len() as usize).saturating_sub(first_line.len() + 1);
@@ -95,8 +94,8 @@ async fn take_request(folder: &OwnedFd, name: &Path, link: &Link) -> io::Result<
     let mut content = Vec::with_capacity(wanted);
     file.take(wanted as u64).read_to_end(&mut content)?;
     if length > limit {
-        return Ok((Frame::TooLong(content.into()), admission));
+        return Ok((seat, Frame::TooLong(content.into()), admission));
     }
     content.pop_if(|last| *last == b'\n');
-    Ok((Frame::Line(Bytes::from(content)), admission))
+    Ok((seat, Frame::Line(Bytes::from(content)), admission))
 }

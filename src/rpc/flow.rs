@@ -1,7 +1,8 @@
-//! What all of one cell's channels share: its secret, its handler, and the bounds on its traffic.
+//! What all of one cell's channels share: the secrets that they may show, and the bounds on its traffic.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Weak};
 
+use parking_lot::Mutex;
 use subtle::ConstantTimeEq;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -14,14 +15,33 @@ const LARGEST_AT_ONCE: usize = 4;
 /// What a message costs besides its bytes, so that tiny ones are bounded too.
 const OVERHEAD_BYTES: usize = 256;
 
+pub(super) const TOKEN_LENGTH: usize = 32;
+
 pub struct Link {
-    token: String,
     message_bytes: usize,
-    handler: OnceLock<Arc<dyn Handler>>,
+    seats: Mutex<Vec<Weak<Seat>>>,
     calls: Arc<Semaphore>,
     large_reads: Arc<Semaphore>,
     request_bytes: Arc<Semaphore>,
     reply_bytes: Arc<Semaphore>,
+}
+
+/// One interpreter's token, and who answers the calls that come with it.
+pub struct Seat {
+    token: String,
+    handler: Mutex<Option<Arc<dyn Handler>>>,
+}
+
+impl Seat {
+    /// The first line of each connection and of each request file.
+    pub fn token(&self) -> &str {
+        &self.token
+    }
+
+    /// Names who answers from now on. A cell is connected before its run is known.
+    pub fn attach(&self, handler: Arc<dyn Handler>) {
+        *self.handler.lock() = Some(handler);
+    }
 }
 
 /// A message's place among the calls in flight.
@@ -40,9 +60,8 @@ impl Link {
     pub fn new(message_bytes: usize, max_concurrency: usize) -> Arc<Self> {
         let bytes = || Arc::new(Semaphore::new((message_bytes + OVERHEAD_BYTES) * LARGEST_AT_ONCE));
         Arc::new(Link {
-            token: random_hex::<16>(),
             message_bytes,
-            handler: OnceLock::new(),
+            seats: Mutex::default(),
             calls: Arc::new(Semaphore::new(max_concurrency)),
             large_reads: Arc::new(Semaphore::new(LARGEST_AT_ONCE)),
             request_bytes: bytes(),
@@ -50,22 +69,22 @@ impl Link {
         })
     }
 
-    /// The first line of each connection and of each request file.
-    pub fn token(&self) -> &str {
-        &self.token
-    }
-
-    /// Names who answers. A cell is connected before its run is known.
-    pub fn attach(&self, handler: Arc<dyn Handler>) {
-        let _ = self.handler.set(handler);
+    /// Its token is good for as long as it is held.
+    pub fn new_seat(&self) -> Arc<Seat> {
+        let seat = Arc::new(Seat { token: random_hex::<{ TOKEN_LENGTH / 2 }>(), handler: Mutex::default() });
+        let mut seats = self.seats.lock();
+        seats.retain(|seat| seat.strong_count() > 0);
+        seats.push(Arc::downgrade(&seat));
+        seat
     }
 
     pub(super) fn message_bytes(&self) -> usize {
         self.message_bytes
     }
 
-    pub(super) fn is_token(&self, offered: &[u8]) -> bool {
-        offered.ct_eq(self.token.as_bytes()).into()
+    pub(super) fn seat_of(&self, first_line: &[u8]) -> Option<Arc<Seat>> {
+        let offered = first_line.strip_suffix(b"\n")?;
+        self.seats.lock().iter().filter_map(Weak::upgrade).find(|seat| offered.ct_eq(seat.token.as_bytes()).into())
     }
 
     /// Waits for a turn to buffer a large message.
@@ -79,8 +98,9 @@ impl Link {
         Admission { _call: acquire(&self.calls, 1).await, _bytes }
     }
 
-    pub(super) async fn answer(&self, message: Frame, _admission: Admission) -> Reply {
-        let line = match self.handler.get() {
+    pub(super) async fn answer(&self, seat: &Seat, message: Frame, _admission: Admission) -> Reply {
+        let handler = seat.handler.lock().clone();
+        let line = match handler {
             Some(handler) => handler.answer(message).await,
             // No run has begun, and the cell is rehearsing.
             None => super::codec::encode(Some(0), Ok(serde_json::value::RawValue::NULL)),

@@ -10,11 +10,11 @@ pub mod lines;
 pub mod socket;
 pub mod wakeups;
 
-pub use flow::Link;
+pub use flow::{Link, Seat};
 
 use crate::util::BoxFuture;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum, serde::Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum, serde::Serialize, utoipa::ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Transport {
     /// A Unix socket in the cell's private folder

@@ -10,9 +10,9 @@ use tokio::net::{TcpListener, UnixListener};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-use super::Link;
-use super::flow::Reply;
+use super::flow::{Reply, TOKEN_LENGTH};
 use super::lines::{LARGE_BYTES, Lines};
+use super::{Link, Seat};
 
 const TOKEN_PATIENCE: Duration = Duration::from_secs(10);
 const ACCEPT_RETRY: Duration = Duration::from_millis(10);
@@ -74,23 +74,28 @@ impl Listener {
 }
 
 async fn serve_connection(mut reader: impl AsyncRead + Unpin, writer: impl AsyncWrite + Unpin, link: Arc<Link>) {
-    let mut first_line = vec![0; link.token().len() + 1];
+    let mut first_line = [0; TOKEN_LENGTH + 1];
     let heard = matches!(tokio::time::timeout(TOKEN_PATIENCE, reader.read_exact(&mut first_line)).await, Ok(Ok(_)));
-    if heard && first_line.strip_suffix(b"\n").is_some_and(|token| link.is_token(token)) {
+    if let Some(seat) = link.seat_of(&first_line).filter(|_| heard) {
         let (replies, outgoing) = mpsc::unbounded_channel();
-        tokio::join!(read_calls(reader, &link, replies), write_replies(writer, outgoing));
+        tokio::join!(read_calls(reader, &link, seat, replies), write_replies(writer, outgoing));
     }
 }
 
-async fn read_calls(mut reader: impl AsyncRead + Unpin, link: &Arc<Link>, replies: mpsc::UnboundedSender<Reply>) {
+async fn read_calls(
+    mut reader: impl AsyncRead + Unpin,
+    link: &Arc<Link>,
+    seat: Arc<Seat>,
+    replies: mpsc::UnboundedSender<Reply>,
+) {
     let mut lines = Lines::new(link.message_bytes());
     let mut calls = JoinSet::new();
     let mut large_read = None;
     loop {
         while let Some(message) = lines.next_frame() {
             let admission = link.admit(message.bytes().len()).await;
-            let (link, replies) = (link.clone(), replies.clone());
-            calls.spawn(async move { drop(replies.send(link.answer(message, admission).await)) });
+            let (link, seat, replies) = (link.clone(), seat.clone(), replies.clone());
+            calls.spawn(async move { drop(replies.send(link.answer(&seat, message, admission).await)) });
             while calls.try_join_next().is_some() {}
         }
         if lines.buffered() <= LARGE_BYTES {

@@ -3,7 +3,7 @@
 //! tokio watches a socket in both directions, so the server would wake each time its peer reads.
 
 use std::io::{self, IoSlice};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
@@ -25,6 +25,12 @@ pub fn split(socket: OwnedFd) -> io::Result<(pipe::Receiver, Writer)> {
 pub struct Writer {
     fd: OwnedFd,
     blocked: Option<pipe::Sender>,
+}
+
+impl AsFd for Writer {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
 }
 
 impl AsyncWrite for Writer {

@@ -4,30 +4,29 @@ use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use rustix::fs::OFlags;
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::net::unix::pipe;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_util::task::AbortOnDropHandle;
-use toolcell_keeper::wire::{self, Order, Report};
+use toolcell_keeper::wire::{self, Order};
 use toolcell_keeper::{Access, CellFds, View, private};
 
+use super::ends::read_line;
 use super::factory::Factory;
 use super::marshal::Marshal;
-use super::startup::{last_words, output_pipe};
-use super::{Keeper, Mode};
+use super::startup::last_words;
+use super::{Ends, Keeper, Mode};
+use crate::Result;
 use crate::broker::Broker;
 use crate::error::Context;
-use crate::rpc::{self, Link, Transport, socket, wakeups};
+use crate::rpc::{self, Link, Seat, Transport, socket};
 use crate::stub::Stub;
 use crate::tools::files::Workspace;
 use crate::util::{memory_file, open_beneath};
-use crate::{Error, Result};
 
 const BUILD_PATIENCE: Duration = Duration::from_secs(30);
 /// Besides one for each process or thread: event loops, and connections that are closing.
@@ -37,30 +36,43 @@ const SPARE_CONNECTIONS: usize = 64;
 pub struct Script {
     /// A source file's bytes.
     pub source: Bytes,
-    /// The real path of the file that it came from. The script keeps it, if the cell can read there.
+    /// The file that it came from: a real path, which it keeps if the cell can read there, or a name in the workspace.
     pub path: Option<PathBuf>,
     pub arguments: Vec<OsString>,
     pub stdin: Bytes,
     /// Whether to report the last expression's value and the open figures.
     pub wants_value: bool,
+    /// Python that defines names for it.
+    pub prelude: String,
 }
 
-/// Dropping it ends the cell.
+/// What a waiting cell is wanted for.
+#[derive(Clone, Copy)]
+pub enum Offer<'a> {
+    Script(&'a Script, &'a Arc<Stub>),
+    Session,
+}
+
+/// A cell with its first interpreter.
 pub struct Cell {
-    pub keeper: Keeper,
-    pub reports: BufReader<pipe::Receiver>,
-    /// Not yet watched, so that a short run's output wakes nobody.
-    pub stdout: OwnedFd,
-    pub stderr: OwnedFd,
-    pub workspace: Arc<Workspace>,
-    pub private: OwnedFd,
-    pub view: Arc<View>,
-    orders: wakeups::Writer,
-    stdin: Option<File>,
+    pub enclosure: Enclosure,
+    pub ends: Ends,
+    pub(super) seat: Arc<Seat>,
     script: File,
-    link: Arc<Link>,
+}
+
+/// What all of a cell's interpreters share. Dropping it ends the cell.
+pub struct Enclosure {
+    pub keeper: Keeper,
+    pub workspace: Workspace,
+    pub private: OwnedFd,
+    /// As a script sees it.
+    pub private_path: PathBuf,
+    pub view: Arc<View>,
+    pub(super) address: OsString,
+    pub(super) link: Arc<Link>,
+    pub(super) factory: Arc<Factory>,
     transport: Option<AbortOnDropHandle<()>>,
-    factory: Arc<Factory>,
 }
 
 impl Cell {
@@ -75,42 +87,30 @@ impl Cell {
         let Factory { settings, policy, interpreter, template, tasks } = &*factory;
         let plan = factory.plan(&view, workspace.as_deref())?;
         let (keeper_socket, their_keeper) = wire::pair().context(WHAT)?;
-        let (control, their_control) = std::os::unix::net::UnixStream::pair().context(WHAT)?;
-        let (stdout, their_stdout) = output_pipe().context(WHAT)?;
-        let (stderr, mut their_stderr) = output_pipe().context(WHAT)?;
+        let (mut ends, [control, mut stdin, stdout, mut stderr]) = Ends::new().context(WHAT)?;
         let merges_output = matches!(settings.mode, Mode::Once { merges_output: true, .. });
         if merges_output {
-            their_stderr = their_stdout.try_clone().context(WHAT)?;
+            stderr = stdout.try_clone().context(WHAT)?;
         }
-        let (stdin, their_stdin) = match &settings.mode {
-            Mode::Once { stdin: Some(given), .. } => (None, given.try_clone()),
-            _ => memory_file("stdin", b"")
-                .map(|file| (file.try_clone().map(OwnedFd::from), file))
-                .map(|(theirs, ours)| (Some(ours), theirs))
-                .context(WHAT)?,
-        };
+        if let Mode::Once { stdin: Some(given), .. } = &settings.mode {
+            stdin = given.try_clone().context(WHAT)?;
+        }
         let fds = CellFds {
             plan: memory_file("plan", &postcard::to_allocvec(&plan).context(WHAT)?).context(WHAT)?.into(),
             keeper: their_keeper,
-            control: their_control.into(),
-            stdio: [their_stdin.context(WHAT)?, their_stdout, their_stderr],
+            control,
+            stdio: [stdin, stdout, stderr],
         };
-        let (reports, mut orders) = wakeups::split(control.into()).context(WHAT)?;
-        let mut reports = BufReader::with_capacity(1024, reports);
         let mut keeper = Keeper::new(keeper_socket, tasks.clone()).context(WHAT)?;
         match template {
             Some(template) => template.fork(fds).await?,
             None => {
-                orders.write_all(&interpreter.bundle).await.context(WHAT)?;
+                ends.orders.write_all(&interpreter.bundle).await.context(WHAT)?;
                 keeper.child = Some(toolcell_keeper::spawn_cell(policy.tier, fds).context(WHAT)?);
             }
         }
 
-        let mut handles = match tokio::time::timeout(BUILD_PATIENCE, keeper.receive()).await.context(WHAT)? {
-            Some((Report::Ready, handles)) => handles.into_iter(),
-            Some((Report::Failed(failure), _)) => return Err(failure.into()),
-            _ => return Err(Error::internal("could not build a cell: its keeper died")),
-        };
+        let mut handles = tokio::time::timeout(BUILD_PATIENCE, keeper.ready()).await.context(WHAT)??.into_iter();
         let (private, root) = handles.next().zip(handles.next()).ok_or("too many files are open").context(WHAT)?;
         let limits = &policy.profile.limits;
         let link = Link::new(limits.message_bytes(), limits.max_concurrency as usize);
@@ -119,94 +119,94 @@ impl Cell {
         let max_connections = limits.processes as usize + SPARE_CONNECTIONS;
         let transport = listener
             .map(|listener| AbortOnDropHandle::new(tokio::spawn(listener.serve(link.clone(), max_connections))));
+        let workspace = Workspace::new(root, plan.workspace, view.clone(), &policy.profile);
+        let (seat, private_path) = (link.new_seat(), plan.private);
+        let enclosure = Enclosure { keeper, workspace, private, private_path, view, address, link, factory, transport };
 
-        let setup = factory.setup_message(&plan, address, link.token(), will_wait);
-        let is_ready = async {
-            orders.write_all(&setup).await.is_ok()
-                && reports.read_line(&mut String::new()).await.is_ok_and(|read| read > 0)
-        };
-        last_words(if merges_output { &stdout } else { &stderr }, is_ready).await?;
-        let script = create(&private, "script.py").context(WHAT)?;
-        let workspace = Arc::new(Workspace::new(root, plan.workspace, view.clone(), &policy.profile));
-        Ok(Cell {
-            keeper,
-            reports,
-            orders,
-            stdout,
-            stderr,
-            workspace,
-            private,
-            view,
-            stdin,
-            script,
-            link,
-            transport,
-            factory,
-        })
+        let setup = enclosure.factory.setup_message(&enclosure, seat.token(), will_wait);
+        let Ends { orders, reports, stdout, stderr, .. } = &mut ends;
+        let is_ready = async { orders.write_all(&setup).await.is_ok() && read_line(reports).await.is_ok() };
+        last_words(if merges_output { stdout } else { stderr }, is_ready).await?;
+        let script = enclosure.create("script.py").context(WHAT)?;
+        Ok(Cell { enclosure, ends, seat, script })
     }
 
     /// Has the cell compile the script, but not yet run it.
-    pub(super) async fn offer(&mut self, script: &Script, stub: &Arc<Stub>) -> io::Result<()> {
-        let compiled_stub = match memchr::memmem::find(&script.source, b"hermes_tools") {
-            Some(_) => self.compile(stub).await?,
-            None => Bytes::new(),
+    pub(super) async fn offer(&mut self, offer: Offer<'_>) -> io::Result<()> {
+        let Offer::Script(script, stub) = offer else {
+            self.ends.orders.write_all(&Marshal::message(Vec::new())).await?;
+            return read_line(&mut self.ends.reports).await.map(drop);
         };
-        let is_readable = |path: &&Path| self.view.access(path).is_some_and(|access| access != Access::Hidden);
+        let mentions_tools = |source: &[u8]| memchr::memmem::find(source, b"hermes_tools").is_some();
+        let compiled_stub = match mentions_tools(&script.source) || mentions_tools(script.prelude.as_bytes()) {
+            true => self.compile(stub).await?,
+            false => Bytes::new(),
+        };
+        let Enclosure { view, workspace, .. } = &self.enclosure;
+        let is_readable =
+            |path: &&PathBuf| path.is_relative() || view.access(path).is_some_and(|access| access != Access::Hidden);
+        let path = script.path.as_ref().filter(is_readable).map(|path| workspace.path.join(path)).unwrap_or_default();
         let order = Marshal::message(vec![
             Marshal::Bytes(&script.source),
-            Marshal::text(script.path.as_deref().filter(is_readable).unwrap_or(Path::new(""))),
+            Marshal::text(&path),
             Marshal::Tuple(script.arguments.iter().map(Marshal::text).collect()),
             Marshal::Bool(script.wants_value && super::source::may_end_in_value(&script.source)),
             Marshal::Bool(script.wants_value),
             Marshal::Bytes(&compiled_stub),
+            Marshal::text(&script.prelude),
         ]);
         // First, since a warning from the compiler quotes it.
         self.script.write_all(&script.source)?;
-        self.orders.write_all(&order).await
+        self.ends.orders.write_all(&order).await
     }
 
     /// Lets the offered script run. From here on, nothing that the cell says can be trusted.
     pub async fn begin(&mut self, script: &Script, stub: &Stub, broker: Arc<Broker>) -> io::Result<()> {
-        self.link.attach(broker);
-        create(&self.private, "lib/hermes_tools.py")?.write_all(stub.source.as_bytes())?;
-        if let Some(stdin) = self.stdin.as_ref().filter(|_| !script.stdin.is_empty()) {
-            stdin.write_all_at(&script.stdin, 0)?;
-        }
-        if self.factory.settings.transport == Transport::File {
-            let folder = open_beneath(&self.private, Path::new(private::RPC), OFlags::DIRECTORY)?;
-            self.transport =
-                Some(AbortOnDropHandle::new(tokio::spawn(rpc::file::serve(folder, self.link.clone(), true))));
-        }
-        if !self.view.absent.is_empty() {
-            self.keeper.order(Order::Begin)?;
+        self.seat.attach(broker);
+        self.enclosure.create("lib/hermes_tools.py")?.write_all(stub.source.as_bytes())?;
+        self.ends.set_stdin(&script.stdin)?;
+        self.enclosure.open_transport()?;
+        if !self.enclosure.view.absent.is_empty() {
+            self.enclosure.keeper.order(Order::Begin)?;
         }
         // If the script was too much to compile, the keeper will tell.
-        let _ = self.orders.write_all(b"\n").await;
+        let _ = self.ends.orders.write_all(b"\n").await;
         Ok(())
     }
 
     /// The stub's bytecode, or nothing if there is no template to keep it for.
     async fn compile(&mut self, stub: &Arc<Stub>) -> io::Result<Bytes> {
-        let Some(template) = &self.factory.template else { return Ok(Bytes::new()) };
+        let Some(template) = &self.enclosure.factory.template else { return Ok(Bytes::new()) };
         if let Some(code) = template.compiled(stub) {
             return Ok(code);
         }
-        self.orders.write_all(&Marshal::message(vec![Marshal::text(&stub.source)])).await?;
-        let mut length = String::new();
-        self.reports.read_line(&mut length).await?;
-        let mut code =
-            vec![0; length.trim_end().parse().map_err(|_| io::Error::other("it could not compile hermes_tools"))?];
-        self.reports.read_exact(&mut code).await?;
+        let Ends { orders, reports, .. } = &mut self.ends;
+        orders.write_all(&Marshal::message(vec![Marshal::text(&stub.source)])).await?;
+        let length = read_line(reports).await.ok().and_then(|line| line.parse().ok());
+        let mut code = vec![0; length.ok_or_else(|| io::Error::other("it could not compile hermes_tools"))?];
+        reports.read_exact(&mut code).await?;
         let code = Bytes::from(code);
         template.remember(stub, code.clone());
         Ok(code)
     }
 }
 
-/// Only for use before the script runs, while the private folder is as the keeper made it.
-fn create(private: &OwnedFd, path: &str) -> io::Result<File> {
-    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-    Ok(rustix::fs::openat(private, path, flags, rustix::fs::Mode::from_raw_mode(0o600))?.into())
+impl Enclosure {
+    /// A new file in the private folder. Once a script has run, `name` must have no folder in it.
+    pub(super) fn create(&self, name: &str) -> io::Result<File> {
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        Ok(rustix::fs::openat(&self.private, name, flags, rustix::fs::Mode::from_raw_mode(0o600))?.into())
+    }
+
+    /// A socket is served from the start. A folder is watched only once the cell is in use.
+    pub(super) fn open_transport(&mut self) -> io::Result<()> {
+        if self.transport.is_none() {
+            let folder = open_beneath(&self.private, Path::new(private::RPC), OFlags::DIRECTORY)?;
+            let serving = rpc::file::serve(folder, self.link.clone(), true);
+            self.transport = Some(AbortOnDropHandle::new(tokio::spawn(serving)));
+        }
+        Ok(())
+    }
 }
 
 /// The address that the script's stub uses, and the listener behind it, if that is a socket.

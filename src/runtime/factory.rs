@@ -1,6 +1,6 @@
 //! What every cell of one interpreter is made from.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ use toolcell_keeper::{Listener, Plan, Program, Tier, View, private};
 use super::interpreter::{self, BOOT, CLIENT_MODULES, Interpreter};
 use super::marshal::Marshal;
 use super::template::Template;
-use super::{Mode, Settings};
+use super::{Enclosure, Mode, Settings};
 use crate::Result;
 use crate::rpc::Transport;
 use crate::sandbox::Policy;
@@ -59,7 +59,7 @@ impl Factory {
             let mut argv = vec![self.interpreter.folders.executable.clone().into(), boot.into()];
             argv.extend(self.interpreter.boot_arguments("_toolcell_runner", &self.settings.preload));
             let mut environment = self.interpreter.environment(&self.policy);
-            environment.extend(self.private_variables(&plan));
+            environment.extend(self.private_variables(&plan.private, view));
             environment.remove(OsStr::new("PYTHONPATH"));
             plan.program = Some(Program { argv, env: environment.into_iter().collect() });
             plan.base_filter = self.policy.allow_list();
@@ -67,32 +67,32 @@ impl Factory {
         Ok(plan)
     }
 
-    fn private_variables(&self, plan: &Plan) -> interpreter::Environment {
-        let has_own_tmp = plan.tier == Tier::Namespaces && plan.view.access(Path::new("/tmp")).is_none();
+    fn private_variables(&self, private: &Path, view: &View) -> interpreter::Environment {
+        let has_own_tmp = self.policy.tier == Tier::Namespaces && view.access(Path::new("/tmp")).is_none();
         let mut variables = interpreter::folder_variables(
-            &plan.private,
-            if has_own_tmp { "/tmp".into() } else { plan.private.join(private::TMP) },
+            private,
+            if has_own_tmp { "/tmp".into() } else { private.join(private::TMP) },
         );
         variables.extend(interpreter::profile_variables(&self.policy));
         variables
     }
 
-    pub fn setup_message(&self, plan: &Plan, address: OsString, token: &str, will_wait: bool) -> Vec<u8> {
+    pub fn setup_message(&self, cell: &Enclosure, token: &str, will_wait: bool) -> Vec<u8> {
         let expects_calls = self.settings.transport != Transport::File
             && self.template.as_ref().is_some_and(Template::has_compiled_a_stub);
-        let mut variables = self.private_variables(plan);
+        let mut variables = self.private_variables(&cell.private_path, &cell.view);
         let named = variables.remove(OsStr::new("PYTHONPATH"));
         let named: Vec<_> = named.iter().flat_map(std::env::split_paths).collect();
         let for_children =
-            std::env::join_paths([&plan.private.join(private::LIB)].into_iter().chain(&named)).unwrap_or_default();
+            std::env::join_paths([&cell.private_path.join(private::LIB)].into_iter().chain(&named)).unwrap_or_default();
         variables.extend([
             ("PYTHONPATH".into(), for_children),
-            ("TOOLCELL_RPC".into(), address),
+            ("TOOLCELL_RPC".into(), cell.address.clone()),
             ("TOOLCELL_RPC_TOKEN".into(), token.into()),
         ]);
         Marshal::message(vec![
-            Marshal::text(&plan.private),
-            Marshal::Tuple([&plan.workspace].into_iter().chain(&named).map(Marshal::text).collect()),
+            Marshal::text(&cell.private_path),
+            Marshal::Tuple([&cell.workspace.path].into_iter().chain(&named).map(Marshal::text).collect()),
             Marshal::Tuple(
                 variables
                     .iter()

@@ -26,8 +26,14 @@ pub const BOOT: &str = include_str!("../../runtime-stubs/_toolcell_boot.py");
 const PROBE: &str = include_str!("../../runtime-stubs/_toolcell_probe.py");
 /// What `hermes_tools` imports. A script's own subprocesses need these as files.
 pub const CLIENT_MODULES: [(&str, &str); 3] = modules!("_toolcell_aio", "_toolcell_channel", "_toolcell_tools");
-const RUNNER_MODULES: [(&str, &str); 5] =
-    modules!("_toolcell_outcome", "_toolcell_runner", "_toolcell_site", "_toolcell_template", "_toolcell_warm");
+const RUNNER_MODULES: [(&str, &str); 6] = modules!(
+    "_toolcell_outcome",
+    "_toolcell_runner",
+    "_toolcell_session",
+    "_toolcell_site",
+    "_toolcell_template",
+    "_toolcell_warm"
+);
 
 const PROBE_PATIENCE: Duration = Duration::from_secs(60);
 

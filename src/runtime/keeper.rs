@@ -1,7 +1,7 @@
 //! The server's side of a cell's keeper.
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use tokio::io::Interest;
 use tokio::net::UnixStream;
@@ -9,8 +9,11 @@ use tokio_util::task::TaskTracker;
 use toolcell_keeper::wire::{self, Ending, Order, Report};
 
 use super::startup::pollable;
+use crate::error::Context;
+use crate::{Error, Result};
 
 /// The socket to a cell's keeper. Closing it ends the cell, and so does the server's death.
+/// A session's interpreter has one of its own, which ends only that.
 pub struct Keeper {
     socket: Option<UnixStream>,
     /// Set if the server forked it, and so must reap it.
@@ -31,14 +34,59 @@ impl Keeper {
         wire::send(self.socket(), &order, &[])
     }
 
-    pub(super) async fn receive(&self) -> Option<(Report, Vec<OwnedFd>)> {
-        receive(self.socket()).await
+    /// Gives an order that starts to follow an interpreter, and returns the socket for that one.
+    pub(super) async fn follow(&self, order: Order, fds: &[BorrowedFd<'_>]) -> Result<(Keeper, Option<OwnedFd>)> {
+        const WHAT: &str = "reach the cell's keeper";
+        let (ours, theirs) = wire::pair().context(WHAT)?;
+        let fds = [&[theirs.as_fd()], fds].concat();
+        self.socket().async_io(Interest::WRITABLE, || wire::send(self.socket(), &order, &fds)).await.context(WHAT)?;
+        drop(theirs);
+        let keeper = Keeper::new(ours, self.tasks.clone()).context(WHAT)?;
+        let pidfd = keeper.ready().await?.pop();
+        Ok((keeper, pidfd))
+    }
+
+    /// Gives an order that `Ready` answers.
+    pub async fn ask(&self, order: Order) -> Result<()> {
+        self.order(order).context("reach the cell's keeper")?;
+        self.ready().await.map(drop)
+    }
+
+    pub(super) async fn ready(&self) -> Result<Vec<OwnedFd>> {
+        match receive(self.socket()).await {
+            Some((Report::Ready, handles)) => Ok(handles),
+            Some((Report::Failed(failure), _)) => Err(failure.into()),
+            _ => Err(Error::internal("the cell or its keeper has died")),
+        }
+    }
+
+    /// Whether it has something to say unasked, which can only be of an end.
+    pub fn has_news(&self) -> bool {
+        let peek = || Ok(rustix::net::recv(self.socket(), &mut [0], rustix::net::RecvFlags::PEEK)?);
+        self.socket().try_io(Interest::READABLE, peek).is_ok()
+    }
+
+    /// `None` if the keeper itself was killed.
+    pub async fn report(&self) -> Option<Report> {
+        Some(receive(self.socket()).await?.0)
+    }
+
+    /// The account of a session's run, and whether its interpreter is still there.
+    pub async fn settle(&self, was_stopped: bool) -> Option<(Ending, bool)> {
+        let _ = self.order(Order::Settle { was_stopped });
+        loop {
+            match self.report().await? {
+                Report::Settled(ending) => return Some((ending, true)),
+                Report::Ended(ending) => return Some((ending, false)),
+                _ => {}
+            }
+        }
     }
 
     /// Waits until no process of the cell is left. `None` if the keeper itself was killed.
     pub async fn ending(&self) -> Option<Ending> {
         loop {
-            if let (Report::Ended(ending), _) = self.receive().await? {
+            if let Report::Ended(ending) = self.report().await? {
                 return Some(ending);
             }
         }
@@ -47,9 +95,12 @@ impl Keeper {
     /// Kills the cell, and waits until it can change nothing more. That may be its ending already.
     pub async fn stop(&self) -> Option<Ending> {
         self.order(Order::Kill).ok()?;
-        match self.receive().await? {
-            (Report::Ended(ending), _) => Some(ending),
-            _ => None,
+        loop {
+            match self.report().await? {
+                Report::Ended(ending) => return Some(ending),
+                Report::Stopped => return None,
+                _ => {}
+            }
         }
     }
 }

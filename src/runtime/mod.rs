@@ -1,10 +1,12 @@
 //! The native runtime: CPython in a cell, forked from a template or started for one run.
 
 mod cell;
+mod ends;
 mod factory;
 mod interpreter;
 mod keeper;
 mod marshal;
+mod member;
 mod pool;
 pub mod source;
 mod startup;
@@ -18,16 +20,17 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use parking_lot::Mutex;
 use tokio_util::task::TaskTracker;
 
-pub use self::cell::{Cell, Script};
+pub use self::cell::{Cell, Enclosure, Offer, Script};
+pub use self::ends::Ends;
 use self::factory::Factory;
 pub use self::interpreter::Interpreter;
 pub use self::keeper::Keeper;
-pub use self::pool::Lease;
+pub use self::member::Member;
 use self::pool::Pools;
+pub use self::pool::{Lease, RESULT_HEAD_START};
 use self::template::Template;
 use crate::rpc::Transport;
 use crate::sandbox::{Policy, Tier};
-use crate::stub::Stub;
 use crate::{Error, Result};
 
 pub enum Mode {
@@ -80,15 +83,15 @@ impl Runtime {
         self.pools.lock().factory.interpreter.clone()
     }
 
-    /// A confined cell that holds `script` and waits to begin. `workspace` is a real path, or `None`
+    /// A confined cell that holds the `offer` and waits to begin. `workspace` is a real path, or `None`
     /// for a throw-away one.
-    pub async fn take(self: &Arc<Self>, workspace: Option<&Path>, script: &Script, stub: &Arc<Stub>) -> Result<Lease> {
+    pub async fn take(self: &Arc<Self>, workspace: Option<&Path>, offer: Offer<'_>) -> Result<Lease> {
         // Each of the reasons to try again is gone once it has been dealt with.
         const ATTEMPTS: usize = 4;
         let mut failure = Error::internal("could not build a cell: the interpreter or the workspace keeps changing");
         for _ in 0..ATTEMPTS {
             let pools = self.pools.lock().clone();
-            let (taken, was_waiting) = pools.take(workspace, script, stub).await;
+            let (taken, was_waiting) = pools.take(workspace, offer).await;
             // Checked only now, while the cell wakes and compiles.
             let Factory { settings, interpreter, template, .. } = &*pools.factory;
             if !interpreter.is_current() || taken.is_err() && template.as_ref().is_some_and(Template::is_dead) {
@@ -97,7 +100,7 @@ impl Runtime {
             }
             match taken {
                 Ok(lease) if pools.confirm(&lease)? => {
-                    if matches!(settings.mode, Mode::Warm)
+                    if let (Mode::Warm, Offer::Script(script, _)) = (&settings.mode, offer)
                         && template.as_ref().is_some_and(|template| template.lacks_modules_for(&script.source))
                     {
                         self.fill_out(pools.clone(), workspace.map(Into::into));

@@ -9,16 +9,15 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::task::JoinHandle;
 
-use super::{Cell, Factory, Mode, Script};
+use super::{Cell, Factory, Mode, Offer};
 use crate::Result;
 use crate::error::Context;
 use crate::sandbox::Snapshot;
-use crate::stub::Stub;
 
 const MAX_POOLS: usize = 8;
 const MAX_DEPTH: usize = 16;
 /// Ending a cell and building the next would take the processor from the result on its way out.
-const RESULT_HEAD_START: Duration = Duration::from_millis(1);
+pub const RESULT_HEAD_START: Duration = Duration::from_millis(1);
 
 type Building = JoinHandle<Result<Box<Cell>>>;
 
@@ -61,18 +60,13 @@ impl Pools {
         Ok(())
     }
 
-    /// A cell that was offered `script`, and whether its pool is older than this request.
-    pub async fn take(
-        self: &Arc<Self>,
-        workspace: Option<&Path>,
-        script: &Script,
-        stub: &Arc<Stub>,
-    ) -> (Result<Lease>, bool) {
+    /// A cell that was made the `offer`, and whether its pool is older than this request.
+    pub async fn take(self: &Arc<Self>, workspace: Option<&Path>, offer: Offer<'_>) -> (Result<Lease>, bool) {
         let mut was_waiting = false;
         let take = async {
             let cell = self.next(workspace, &mut was_waiting)?.await.context("build a cell")??;
             let mut lease = Lease { cell: Some(cell), pools: self.clone(), workspace: workspace.map(Into::into) };
-            lease.offer(script, stub).await.context("hand the script to its cell")?;
+            lease.offer(offer).await.context("hand the script to its cell")?;
             Ok(lease)
         };
         (take.await, was_waiting)
@@ -86,10 +80,10 @@ impl Pools {
             if pool.cells.len() * 2 < pool.depth {
                 self.fill(pool);
             }
-            Ok(Arc::ptr_eq(&pool.snapshot.view, &lease.view))
+            Ok(Arc::ptr_eq(&pool.snapshot.view, &lease.enclosure.view))
         };
         self.with_pool(lease.workspace.as_deref(), confirm)
-            .unwrap_or_else(|| Ok(self.new_pool(lease.workspace.as_deref())?.snapshot.view == lease.view))
+            .unwrap_or_else(|| Ok(self.new_pool(lease.workspace.as_deref())?.snapshot.view == lease.enclosure.view))
     }
 
     pub fn discard(&self, workspace: Option<&Path>) {
@@ -166,17 +160,24 @@ pub struct Lease {
     workspace: Option<PathBuf>,
 }
 
+impl Lease {
+    /// For a session, which outlasts the lease.
+    pub fn keep(mut self) -> Cell {
+        *self.cell.take().expect("only this and `drop` take it")
+    }
+}
+
 impl Deref for Lease {
     type Target = Cell;
 
     fn deref(&self) -> &Cell {
-        self.cell.as_ref().expect("only `drop` takes it")
+        self.cell.as_ref().expect("it is there while the lease is")
     }
 }
 
 impl DerefMut for Lease {
     fn deref_mut(&mut self) -> &mut Cell {
-        self.cell.as_mut().expect("only `drop` takes it")
+        self.cell.as_mut().expect("it is there while the lease is")
     }
 }
 
@@ -185,9 +186,10 @@ impl Drop for Lease {
         let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
         let (cell, pools, workspace) = (self.cell.take(), self.pools.clone(), self.workspace.take());
         let retire = async move {
-            if pools.depth > 0 {
-                tokio::time::sleep(RESULT_HEAD_START).await;
+            if pools.depth == 0 {
+                return;
             }
+            tokio::time::sleep(RESULT_HEAD_START).await;
             drop(cell);
             pools.with_pool(workspace.as_deref(), |pool| pools.refresh(pool).map(|()| pools.fill(pool)));
         };

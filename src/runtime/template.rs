@@ -22,7 +22,7 @@ use crate::{Error, Result};
 const KEEPER_LIBRARY: &[u8] = include_bytes!(env!("TOOLCELL_KEEPER_LIBRARY"));
 
 /// What every template imports.
-const LIGHT_MODULES: &str = "__future__ _toolcell_outcome _toolcell_tools base64 collections contextlib csv dataclasses datetime functools glob \
+const LIGHT_MODULES: &str = "__future__ _toolcell_session _toolcell_tools base64 collections contextlib csv dataclasses datetime functools glob \
                              itertools json math pathlib random re shlex string textwrap time traceback typing";
 /// These bring shared libraries, which make each fork a fifth slower. So a template has them only
 /// once a script has asked for one.
@@ -43,7 +43,7 @@ impl Template {
         const WHAT: &str = "start the template";
         let (socket, theirs) = wire::pair().context(WHAT)?;
         rustix::net::send(&socket, &interpreter.bundle, SendFlags::NOSIGNAL).context(WHAT)?;
-        wire::send(&socket, &true, &[memory_file("toolcell-keeper", KEEPER_LIBRARY).context(WHAT)?.as_fd()])
+        wire::send_descriptors(&socket, &[memory_file("toolcell-keeper", KEEPER_LIBRARY).context(WHAT)?.as_fd()])
             .context(WHAT)?;
         // Libraries write their caches here while they load.
         let scratch = tempfile::Builder::new().prefix("toolcell-").tempdir().context("make a temporary folder")?;

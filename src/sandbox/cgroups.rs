@@ -70,12 +70,15 @@ impl Cgroups {
                     parent: parent.clone(),
                     name: name.into(),
                     settings: Vec::new(),
+                    memory_files: Vec::new(),
                     join,
                     counters: Vec::new(),
                 });
             }
             let cgroup = planned.last_mut().expect("one was just added");
             cgroup.settings.extend(settings.iter().map(|&(file, value)| (file.into(), value.into())));
+            let holds_limit = settings.iter().filter(|(_, value)| limit == Limit::Memory && *value == bytes);
+            cgroup.memory_files.extend(holds_limit.map(|&(file, _)| file.into()));
             cgroup.counters.push((file.into(), key.into(), limit));
         }
         planned

@@ -1,5 +1,6 @@
 //! A profile: the ceiling on a run's tools, files and resources.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -28,11 +29,13 @@ pub struct Profile {
 #[serde(default, deny_unknown_fields)]
 pub struct Tools {
     pub allow: Vec<String>,
+    pub ask: Vec<String>,
+    pub sources: BTreeMap<String, String>,
 }
 
 impl Default for Tools {
     fn default() -> Self {
-        Tools { allow: vec!["*".into()] }
+        Tools { allow: vec!["*".into()], ask: Vec::new(), sources: [("desktop_ui".into(), "desktop".into())].into() }
     }
 }
 
@@ -111,6 +114,8 @@ pub enum Enforcement {
 }
 
 impl Limits {
+    pub const LEAST_MEMORY_MB: u64 = 16;
+
     pub fn message_bytes(&self) -> usize {
         (self.message_mb << 20) as usize
     }
@@ -124,10 +129,10 @@ impl Limits {
         }
     }
 
-    fn check(&self) -> Result<()> {
+    pub fn check(&self) -> Result<()> {
         Limits::timeout(self.timeout_seconds)?;
         let ranges = [
-            ("memory_mb", self.memory_mb, 16..=1 << 30),
+            ("memory_mb", self.memory_mb, Limits::LEAST_MEMORY_MB..=1 << 30),
             ("processes", self.processes, 1..=1 << 22),
             ("open_files", self.open_files, 64..=1 << 20),
             ("file_mb", self.file_mb, 1..=1 << 30),
@@ -187,6 +192,7 @@ impl Profile {
 
     pub fn check(&self) -> Result<()> {
         self.tool_patterns()?;
+        self.approval_patterns()?;
         if let Some(entry) =
             self.process.env.iter().find(|entry| entry.is_empty() || entry.starts_with('=') || entry.contains('\0'))
         {
@@ -197,15 +203,21 @@ impl Profile {
 
     /// The tool names that the profile admits. `None` admits all.
     pub fn tool_patterns(&self) -> Result<Option<GlobSet>> {
-        if self.tools.allow == ["*"] {
-            return Ok(None);
-        }
-        let mut patterns = GlobSetBuilder::new();
-        for pattern in &self.tools.allow {
-            patterns.add(Glob::new(pattern).blame("tools.allow")?);
-        }
-        patterns.build().map(Some).blame("tools.allow")
+        (self.tools.allow != ["*"]).then(|| patterns(&self.tools.allow, "tools.allow")).transpose()
     }
+
+    /// The tool names that need approval.
+    pub fn approval_patterns(&self) -> Result<GlobSet> {
+        patterns(&self.tools.ask, "tools.ask")
+    }
+}
+
+fn patterns(globs: &[String], key: &str) -> Result<GlobSet> {
+    let mut patterns = GlobSetBuilder::new();
+    for glob in globs {
+        patterns.add(Glob::new(glob).blame(key)?);
+    }
+    patterns.build().blame(key)
 }
 
 #[cfg(test)]
@@ -226,7 +238,7 @@ mod tests {
             key_count,
             format!("{:#?}", Profile::default())
                 .lines()
-                .filter(|line| line.starts_with("        ") && line.contains(": "))
+                .filter(|line| line.len() - line.trim_start().len() == 8 && line.contains(": "))
                 .count()
         );
     }

@@ -1,277 +1,246 @@
-//! One client's requests, and the calls to its tools.
+//! One JSON-RPC client's requests.
 
-use std::collections::HashMap;
-use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use parking_lot::Mutex;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 use serde_json::value::RawValue;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::message::{self, Incoming, ToolCall};
-use super::vigil::Vigil;
-use crate::broker::{Allowlist, BoxFuture, Outcome, Provider, Tool};
-use crate::engine::{Engine, Request, Script, source_of_text};
-use crate::error::Context;
+use super::api::{Closed, Execute, Open, Opened, Reach, parse};
+use super::grants::Grants;
+use super::job::{Job, Progress};
+use super::message::{self, Incoming};
+use super::peer::{Caller, Outgoing, Peer};
+use crate::engine::{Engine, Owner, Party, Refusal, Session, Ticket};
 use crate::rpc::lines::Frame;
-use crate::stub::ToolSpec;
 use crate::{Error, Result};
 
-const MAX_REMEMBERED_ALLOWLISTS: usize = 64;
-const MAX_QUEUED_REQUESTS: usize = 10_000;
-const HUNG_UP: &str = "the caller can no longer answer";
+const METHODS: &str = "the methods are execute, cancel, describe, initialize, session.open, session.fork, \
+                       session.reset, session.narrow and session.close";
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Initialize<'a> {
-    #[serde(borrow)]
-    tools: Option<&'a RawValue>,
+struct Initialize {
+    tools: Option<Box<RawValue>>,
+    source: Option<String>,
+    #[serde(default)]
+    approvals: bool,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Describe<'a> {
-    #[serde(borrow)]
-    tools: Option<&'a RawValue>,
+struct Describe {
+    tools: Option<Box<RawValue>>,
     allow: Option<Vec<String>>,
+    session: Option<String>,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Execute<'a> {
-    code: String,
-    stdin: Option<String>,
-    timeout: Option<f64>,
-    workspace: Option<PathBuf>,
-    #[serde(borrow)]
-    tools: Option<&'a RawValue>,
-    allow: Option<Vec<String>>,
+struct Cancel {
+    request: Box<RawValue>,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Cancel<'a> {
-    #[serde(borrow)]
-    request: &'a RawValue,
+struct Named {
+    session: String,
 }
 
-/// The text of a request's `tools`, and its `allow`.
-type GrantKey = (Option<String>, Option<Vec<String>>);
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Narrow {
+    session: String,
+    allow: Vec<String>,
+}
+
+/// A number that no other connection has had.
+pub fn next_number() -> u64 {
+    static LAST: AtomicU64 = AtomicU64::new(0);
+    LAST.fetch_add(1, Relaxed) + 1
+}
 
 pub struct Connection {
-    engine: Arc<Engine>,
+    grants: Grants,
     peer: Arc<Peer>,
-    /// The caller's tools, for requests that bring none.
-    standing_tools: Vec<Arc<Tool>>,
-    allowlists: HashMap<GrantKey, Arc<Allowlist>>,
-    runs: TaskTracker,
-}
-
-#[derive(Default)]
-struct Calls {
-    last_id: u64,
-    waiting: HashMap<u64, oneshot::Sender<Outcome>>,
-}
-
-struct Peer {
-    vigil: Vigil,
-    outgoing: mpsc::UnboundedSender<Vec<u8>>,
-    /// `None` once no answer can come.
-    calls: Mutex<Option<Calls>>,
-    /// By the text of their request's id.
-    running: Mutex<HashMap<String, CancellationToken>>,
+    party: Party,
+    reach: Reach,
+    /// For the requests that name none of their own.
+    pub trace_id: Option<String>,
+    source: Option<String>,
+    approves: bool,
+    requests: TaskTracker,
+    /// Cancels all of its runs.
+    cancel: CancellationToken,
 }
 
 impl Connection {
-    pub fn new(engine: Arc<Engine>, outgoing: mpsc::UnboundedSender<Vec<u8>>) -> Self {
-        let peer = Arc::new(Peer {
-            vigil: Vigil::new(),
-            outgoing,
-            calls: Mutex::new(Some(Default::default())),
-            running: Mutex::default(),
-        });
-        Connection { engine, peer, standing_tools: Vec::new(), allowlists: HashMap::new(), runs: TaskTracker::new() }
+    /// Also returns the messages to send.
+    pub fn new(
+        engine: Arc<Engine>,
+        party: Party,
+        reach: Reach,
+        cancel: CancellationToken,
+    ) -> Result<(Self, mpsc::UnboundedReceiver<Outgoing>)> {
+        let ((peer, unsent), grants, requests) = (Peer::new(), Grants::new(engine, None)?, TaskTracker::new());
+        Ok((
+            Connection { grants, peer, party, reach, trace_id: None, source: None, approves: false, requests, cancel },
+            unsent,
+        ))
     }
 
     pub fn receive(&mut self, frame: &Frame) {
         match message::parse(frame) {
             Incoming::Request { id, method, params } => {
-                let outcome = self.dispatch(id, &method, params.map_or("{}", RawValue::get));
-                if let (Some(id), Some(line)) = (id, outcome) {
-                    self.peer
-                        .send(line.unwrap_or_else(|error| message::failure(&id, message::code_of(&error), &error)));
+                let dispatched = self.dispatch(id, &method, params.map_or("{}", RawValue::get).as_bytes());
+                if dispatched.is_err() {
+                    self.reply(id, dispatched);
                 }
             }
-            Incoming::Response { id, outcome } => {
-                if let Some(waiting) = self.peer.take_call(id) {
-                    let _ = waiting.send(outcome);
-                    self.peer.expect_more();
-                }
-            }
+            Incoming::Response { id, outcome } => self.peer.answer(id, outcome),
             Incoming::Invalid(line) => self.peer.send(line),
             Incoming::Nothing => {}
         }
     }
 
-    /// No more input will come. Fails the calls that wait for some, and waits for the runs to end.
+    /// No more input will come. Fails the calls that wait for some, waits for the runs, and closes the sessions.
     pub async fn finish(&self) {
-        self.peer.calls.lock().take();
-        self.runs.close();
-        self.runs.wait().await;
+        self.peer.hang_up();
+        self.requests.close();
+        self.requests.wait().await;
+        self.grants.engine.sessions.close_all(Some(&self.owner())).await;
     }
 
     pub fn cancel_all(&self) {
-        self.peer.running.lock().values().for_each(CancellationToken::cancel);
+        self.cancel.cancel();
     }
 
-    /// The answer, unless it comes later.
-    fn dispatch(&mut self, id: Option<&RawValue>, method: &str, params: &str) -> Option<Result<Vec<u8>>> {
-        let or_null = id.unwrap_or(RawValue::NULL);
-        Some(match method {
-            "execute" => {
-                let id = id?.to_owned();
-                Err(parse(params).and_then(|params| self.execute(id, params)).err()?)
-            }
+    fn dispatch(&mut self, id: Option<&RawValue>, method: &str, params: &[u8]) -> Result<()> {
+        match method {
+            // Without an id, nobody would hear of what they make.
+            "execute" | "session.open" | "session.fork" if id.is_none() => {}
+            "execute" => self.execute(id.unwrap_or(RawValue::NULL), parse(params)?)?,
             "initialize" => {
-                parse(params).and_then(|params| self.initialize(params)).map(|facts| message::success(or_null, &facts))
+                let facts = self.initialize(parse(params)?);
+                self.reply(id, facts);
             }
-            "describe" => parse(params)
-                .and_then(|Describe { tools, allow }| self.allowlist(tools, allow))
-                .map(|allowlist| message::success(or_null, &self.engine.describe(&allowlist))),
-            "cancel" => parse(params).map(|Cancel { request }| {
-                message::success(
-                    or_null,
-                    &self.peer.running.lock().get(request.get()).map(CancellationToken::cancel).is_some(),
-                )
-            }),
-            _ => Ok(message::failure(
-                &id,
-                message::METHOD_NOT_FOUND,
-                &Error::invalid("the methods are execute, cancel, describe and initialize"),
-            )),
-        })
+            "describe" => self.reply(id, self.describe(parse(params)?)),
+            "cancel" => {
+                let Cancel { request } = parse(params)?;
+                self.reply(
+                    id,
+                    Ok(self.peer.running.lock().get(request.get()).map(CancellationToken::cancel).is_some()),
+                );
+            }
+            "session.open" => {
+                let mut open: Open = parse(params)?;
+                open.source = open.source.or_else(|| self.source.clone());
+                let options = open.into_options(&self.grants, self.owner(), self.reach)?;
+                let (engine, ticket) = (self.grants.engine.clone(), self.ticket()?);
+                self.reply_later(id, async move {
+                    Ok(Opened { id: engine.open_session(ticket, options).await?.id.clone() })
+                });
+            }
+            "session.fork" => {
+                let (session, ticket) = (self.named(params)?, self.ticket()?);
+                self.reply_later(id, async move { Ok(Opened { id: session.fork(ticket).await?.id.clone() }) });
+            }
+            "session.reset" => {
+                let (session, ticket) = (self.named(params)?, self.ticket()?);
+                self.reply_later(id, async move { session.reset(ticket).await.map(|()| json!({})) });
+            }
+            "session.narrow" => {
+                let Narrow { session, allow } = parse(params)?;
+                self.reply(id, self.session(&session)?.narrow(&allow).map(|()| json!({})));
+            }
+            "session.close" => {
+                let session = self.named(params)?;
+                self.reply_later(id, async move { Ok(Closed { discarded: session.close().await }) });
+            }
+            _ if id.is_none() => {}
+            _ => self.peer.send(message::failure(&id, message::METHOD_NOT_FOUND, &Error::invalid(METHODS))),
+        }
+        Ok(())
     }
 
-    fn initialize(&mut self, Initialize { tools }: Initialize) -> Result<serde_json::Value> {
-        self.standing_tools = tools.map(own_tools).transpose()?.unwrap_or_default();
-        self.allowlists.clear();
-        self.allowlist(None, None)?;
-        let (engine, version) = (&self.engine, env!("CARGO_PKG_VERSION"));
+    fn reply(&self, id: Option<&RawValue>, outcome: Result<impl Serialize>) {
+        if let Some(id) = id {
+            self.peer.send(message::response(id, outcome));
+        }
+    }
+
+    fn reply_later<T: Serialize>(&self, id: Option<&RawValue>, work: impl Future<Output = Result<T>> + Send + 'static) {
+        let (id, peer) = (id.map(RawValue::to_owned), self.peer.clone());
+        self.requests.spawn(async move {
+            let outcome = work.await;
+            id.map(|id| peer.send(message::response(&id, outcome)))
+        });
+    }
+
+    fn owner(&self) -> Owner {
+        Owner::Connection(self.party.connection)
+    }
+
+    fn ticket(&self) -> Result<Ticket> {
+        self.grants.engine.queue.join(self.party.clone(), Refusal::WhenFull)
+    }
+
+    fn session(&self, id: &str) -> Result<Arc<Session>> {
+        self.grants.engine.sessions.find(&self.owner(), id)
+    }
+
+    fn named(&self, params: &[u8]) -> Result<Arc<Session>> {
+        self.session(&parse::<Named>(params)?.session)
+    }
+
+    fn initialize(&mut self, Initialize { tools, source, approvals }: Initialize) -> Result<serde_json::Value> {
+        self.grants = Grants::new(self.grants.engine.clone(), tools.as_deref())?;
+        (self.source, self.approves) = (source, approvals);
+        let (engine, version) = (&self.grants.engine, env!("CARGO_PKG_VERSION"));
         Ok(json!({"version": version, "isolation": engine.policy.tier.name(), "python": engine.interpreter().version}))
     }
 
-    fn allowlist(&mut self, tools: Option<&RawValue>, allow: Option<Vec<String>>) -> Result<Arc<Allowlist>> {
-        let key = (tools.map(|tools| tools.get().into()), allow);
-        if let Some(known) = self.allowlists.get(&key) {
-            return Ok(known.clone());
-        }
-        let own = tools.map(own_tools).transpose()?;
-        let allowlist =
-            Arc::new(self.engine.toolbox.allowlist(own.as_ref().unwrap_or(&self.standing_tools), key.1.as_deref())?);
-        if self.allowlists.len() == MAX_REMEMBERED_ALLOWLISTS {
-            self.allowlists.clear();
-        }
-        self.allowlists.insert(key, allowlist.clone());
-        Ok(allowlist)
+    fn describe(&self, Describe { tools, allow, session }: Describe) -> Result<impl Serialize + use<>> {
+        let allowlist = match &session {
+            Some(id) => self.grants.in_session(&*self.session(id)?, tools.as_deref(), allow)?,
+            None => self.grants.allowlist(tools.as_deref(), allow, self.source.clone())?,
+        };
+        Ok(self.grants.engine.describe(&allowlist, session.is_some()))
     }
 
-    fn execute(&mut self, id: Box<RawValue>, params: Execute) -> Result<()> {
-        let Execute { code, stdin, timeout, workspace, tools, allow } = params;
-        let script = Script {
-            source: source_of_text(code),
-            stdin: stdin.unwrap_or_default().into(),
-            wants_value: true,
-            ..Script::default()
-        };
-        let caller = Arc::new(Caller { peer: self.peer.clone(), request: id });
-        let request = Request {
-            caller: Some(caller.clone()),
-            timeout_seconds: timeout,
-            workspace,
-            ..Request::new(script, self.allowlist(tools, allow)?)
-        };
+    fn execute(&mut self, id: &RawValue, mut params: Execute) -> Result<()> {
+        let session = params.session.as_deref().map(|id| self.session(id)).transpose()?;
+        params.source = params.source.or_else(|| self.source.clone().filter(|_| session.is_none()));
+        params.trace_id = params.trace_id.or_else(|| self.trace_id.clone());
+        let (has_events, approves) = (params.stream, params.approvals || self.approves);
+        let mut request = params.into_request(&self.grants, session.as_deref(), self.reach)?;
+        let (peer, trace_id) = (self.peer.clone(), request.trace_id.clone());
+        let caller = Arc::new(Caller { peer, request: id.to_owned(), trace_id, approves });
+        request.caller = Some(caller.clone());
+        request.cancel = self.cancel.child_token();
         let mut running = self.peer.running.lock();
-        if running.len() >= MAX_QUEUED_REQUESTS {
-            return Err(Error::unavailable(format_args!("{MAX_QUEUED_REQUESTS} requests are waiting already")));
-        } else if running.contains_key(caller.request.get()) {
+        if running.contains_key(id.get()) {
             return Err(Error::invalid("a request with this id is still running"));
         }
-        running.insert(caller.request.get().into(), request.cancel.clone());
-        let engine = self.engine.clone();
-        self.runs.spawn(async move {
-            let Caller { peer, request: id } = &*caller;
-            let outcome = engine.execute(request).await;
-            peer.running.lock().remove(id.get());
-            peer.send(outcome.map_or_else(
-                |error| message::failure(id, message::code_of(&error), &error),
-                |result| message::success(id, &result),
-            ));
+        let ticket = self.ticket()?;
+        running.insert(id.get().into(), request.cancel.clone());
+        let mut job = Job::start(self.grants.engine.clone(), session, ticket, request, has_events);
+        self.requests.spawn(async move {
+            let Caller { peer, request: id, .. } = &*caller;
+            loop {
+                match job.next().await {
+                    Progress::Event(event) => peer.send_event(message::event(id, &event)).await,
+                    Progress::Done(outcome) => {
+                        peer.running.lock().remove(id.get());
+                        return peer.send(message::response(id, outcome));
+                    }
+                }
+            }
         });
         Ok(())
-    }
-}
-
-fn parse<'a, T: Deserialize<'a>>(params: &'a str) -> Result<T> {
-    serde_json::from_str(params).blame("params")
-}
-
-fn own_tools(tools: &RawValue) -> Result<Vec<Arc<Tool>>> {
-    serde_json::from_str::<Vec<ToolSpec>>(tools.get()).blame("tools")?.into_iter().map(Tool::of_caller).collect()
-}
-
-impl Peer {
-    fn send(&self, line: Vec<u8>) {
-        // If nobody reads any more, the connection is already being wound up.
-        let _ = self.outgoing.send(line);
-    }
-
-    /// With several runs the cores have better things to do.
-    fn expect_more(&self) {
-        if self.running.lock().len() == 1 {
-            self.vigil.keep();
-        }
-    }
-
-    fn take_call(&self, id: u64) -> Option<oneshot::Sender<Outcome>> {
-        self.calls.lock().as_mut()?.waiting.remove(&id)
-    }
-}
-
-/// The client, as the provider of one run's calls.
-struct Caller {
-    peer: Arc<Peer>,
-    request: Box<RawValue>,
-}
-
-/// Forgets a call when its run stops waiting for it.
-struct Awaited<'a>(&'a Peer, u64);
-
-impl Drop for Awaited<'_> {
-    fn drop(&mut self) {
-        self.0.take_call(self.1);
-    }
-}
-
-impl Provider for Caller {
-    fn call<'a>(&'a self, tool: &'a Tool, arguments: &'a RawValue) -> BoxFuture<'a, Outcome> {
-        Box::pin(async move {
-            let (sender, answer) = oneshot::channel();
-            let register = |Calls { last_id, waiting }: &mut Calls| {
-                *last_id += 1;
-                waiting.insert(*last_id, sender);
-                Awaited(&self.peer, *last_id)
-            };
-            let awaited = self.peer.calls.lock().as_mut().map(register).ok_or(HUNG_UP)?;
-            self.peer.send(message::tool_call(
-                awaited.1,
-                ToolCall { name: &tool.spec.name, request: &self.request, arguments },
-            ));
-            self.peer.expect_more();
-            answer.await.map_err(|_| HUNG_UP)?
-        })
     }
 }

@@ -1,4 +1,4 @@
-//! JSON-RPC 2.0 messages, one on each line. It does no I/O.
+//! JSON-RPC 2.0 messages. It does no I/O.
 
 use std::borrow::Cow;
 
@@ -9,14 +9,17 @@ use serde_json::value::RawValue;
 use crate::broker::Outcome;
 use crate::rpc::codec::{self, to_line};
 use crate::rpc::lines::Frame;
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, Event};
+
+/// Room for the envelope around a payload of the largest size.
+pub const ENVELOPE_BYTES: usize = 4096;
 
 pub const PARSE_ERROR: i32 = -32700;
 pub const INVALID_REQUEST: i32 = -32600;
 pub const METHOD_NOT_FOUND: i32 = -32601;
 const INVALID_PARAMS: i32 = -32602;
 const INTERNAL_ERROR: i32 = -32603;
-const UNAVAILABLE: i32 = -32000;
+const REFUSED: i32 = -32000;
 
 #[derive(Debug)]
 pub enum Incoming<'a> {
@@ -26,7 +29,7 @@ pub enum Incoming<'a> {
         method: Cow<'a, str>,
         params: Option<&'a RawValue>,
     },
-    /// The answer to a `tool.call`.
+    /// The answer to a `tool.call` or a `tool.approve`.
     Response {
         id: u64,
         outcome: Outcome,
@@ -114,7 +117,11 @@ fn message_of(error: &RawValue) -> String {
     standard.or_else(|_| serde_json::from_str(error.get())).unwrap_or_else(|_| error.get().into())
 }
 
-pub fn success(id: &RawValue, result: &impl Serialize) -> Vec<u8> {
+pub fn response(id: &RawValue, outcome: crate::Result<impl Serialize>) -> Vec<u8> {
+    outcome.map_or_else(|error| failure(&id, code_of(&error), &error), |result| success(id, &result))
+}
+
+fn success(id: &RawValue, result: &impl Serialize) -> Vec<u8> {
     #[derive(Serialize)]
     struct Response<'a, T> {
         jsonrpc: &'static str,
@@ -141,11 +148,11 @@ pub fn failure(id: &impl Serialize, code: i32, error: &Error) -> Vec<u8> {
     )
 }
 
-pub fn code_of(error: &Error) -> i32 {
+fn code_of(error: &Error) -> i32 {
     match error.kind {
         ErrorKind::Invalid => INVALID_PARAMS,
-        ErrorKind::Unavailable => UNAVAILABLE,
         ErrorKind::Internal => INTERNAL_ERROR,
+        _ => REFUSED,
     }
 }
 
@@ -154,10 +161,11 @@ pub struct ToolCall<'a> {
     pub name: &'a str,
     /// The id of the `execute` request whose script calls.
     pub request: &'a RawValue,
+    pub trace_id: &'a str,
     pub arguments: &'a RawValue,
 }
 
-pub fn tool_call(id: u64, params: ToolCall) -> Vec<u8> {
+pub fn request(id: u64, method: &'static str, params: ToolCall) -> Vec<u8> {
     #[derive(Serialize)]
     struct Request<'a> {
         jsonrpc: &'static str,
@@ -166,5 +174,21 @@ pub fn tool_call(id: u64, params: ToolCall) -> Vec<u8> {
         params: ToolCall<'a>,
     }
     let bytes = params.arguments.get().len();
-    to_line(&Request { jsonrpc: "2.0", id, method: "tool.call", params }, bytes)
+    to_line(&Request { jsonrpc: "2.0", id, method, params }, bytes)
+}
+
+pub fn event(request: &RawValue, event: &Event) -> Vec<u8> {
+    #[derive(Serialize)]
+    struct Notification<'a> {
+        jsonrpc: &'static str,
+        method: &'static str,
+        params: Params<'a>,
+    }
+    #[derive(Serialize)]
+    struct Params<'a> {
+        request: &'a RawValue,
+        #[serde(flatten)]
+        event: &'a Event,
+    }
+    to_line(&Notification { jsonrpc: "2.0", method: "run.event", params: Params { request, event } }, 0)
 }

@@ -1,6 +1,11 @@
-//! JSON-RPC 2.0 in both directions: a client sends scripts, and is sent their calls to its tools.
+//! The doors for other programs: JSON-RPC in both directions, and HTTP.
 
+pub mod api;
 mod connection;
+mod grants;
+pub mod http;
+mod job;
 pub mod message;
+mod peer;
 pub mod stdio;
 mod vigil;

@@ -6,26 +6,27 @@ use std::sync::Arc;
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, Interest};
 use tokio::net::unix::pipe;
-use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
 
+use super::api::Reach;
 use super::connection::Connection;
-use crate::engine::Engine;
+use super::message::ENVELOPE_BYTES;
+use crate::Result;
+use crate::engine::{Engine, Party};
 use crate::rpc::lines::Lines;
 use crate::rpc::socket::{MAX_BATCH, write_lines};
 
-/// Room for the envelope around a payload of the largest size.
-const ENVELOPE_BYTES: usize = 4096;
 const PIPE_BYTES: usize = 1 << 20;
 
 /// At the end of input it lets the runs finish. If the client stops reading, or at `stop`, it cancels them.
-pub async fn serve(engine: Arc<Engine>, stop: impl Future<Output = ()>) {
-    let (outgoing, mut unsent) = mpsc::unbounded_channel::<Vec<u8>>();
+pub async fn serve(engine: Arc<Engine>, stop: impl Future<Output = ()>) -> Result<()> {
     let mut lines = Lines::new(engine.limits().message_bytes() + ENVELOPE_BYTES);
-    let mut connection = Connection::new(engine, outgoing);
+    let (mut connection, mut unsent) =
+        Connection::new(engine, Party::default(), Reach::Local, CancellationToken::new())?;
     let mut writing = tokio::spawn(async move {
         let (mut output, mut batch) = (output(), Vec::new());
         while unsent.recv_many(&mut batch, MAX_BATCH).await > 0
-            && write_lines(&mut output, batch.iter().map(Vec::as_slice)).await.is_ok()
+            && write_lines(&mut output, batch.iter().map(|outgoing| &outgoing.line[..])).await.is_ok()
         {
             batch.clear();
         }
@@ -49,12 +50,16 @@ pub async fn serve(engine: Arc<Engine>, stop: impl Future<Output = ()>) {
         () = reader_is_gone() => false,
         _ = &mut writing => false,
     };
+    if !can_write {
+        writing.abort();
+    }
     connection.cancel_all();
     connection.finish().await;
     drop(connection);
     if can_write {
         let _ = writing.await;
     }
+    Ok(())
 }
 
 // tokio's own standard streams go through a thread, which would double the latency of a run.

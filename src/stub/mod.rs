@@ -13,21 +13,31 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use self::names::Names;
+pub use self::names::is_keyword;
 use self::signature::Signature;
+pub use self::text::string as python_string;
 
 /// What every module has besides its tools.
 const HELPERS: [&str; 6] = ["ToolDenied", "ToolError", "call", "json_parse", "retry", "shell_quote"];
 
-#[derive(Clone, Debug, Deserialize, Serialize)]
+/// A tool, as its provider describes it.
+#[derive(Clone, Debug, Default, Deserialize, Serialize, utoipa::ToSchema)]
 pub struct ToolSpec {
     pub name: String,
     #[serde(default)]
     pub description: String,
+    /// A JSON Schema for its arguments.
     #[serde(default = "any_object")]
     pub input_schema: Value,
+    /// Whether each call must be approved first.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub needs_approval: bool,
+    /// The profile can limit a toolset to the sessions of one source.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub toolset: Option<String>,
 }
 
-fn any_object() -> Value {
+pub fn any_object() -> Value {
     serde_json::json!({"type": "object"})
 }
 

@@ -46,6 +46,10 @@ impl Names {
     }
 }
 
+pub fn is_keyword(name: &str) -> bool {
+    KEYWORDS.split_whitespace().any(|keyword| keyword == name)
+}
+
 fn identifier(name: &str) -> String {
     let is_valid = |letter: char| match letter.is_ascii() {
         true => letter.is_ascii_alphanumeric(),
@@ -65,7 +69,7 @@ fn identifier(name: &str) -> String {
     if name.len() > 4 && name.starts_with("__") && name.ends_with("__") {
         name.insert(0, 'x');
     }
-    if KEYWORDS.split_whitespace().any(|keyword| keyword == name) {
+    if is_keyword(&name) {
         name.push('_');
     }
     name

@@ -2,14 +2,14 @@
 
 pub mod files;
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, LazyLock};
 
 use globset::GlobSet;
 use serde_json::value::RawValue;
 
 use self::files::Workspace;
-use crate::broker::{Allowlist, BoxFuture, Outcome, Provider, Source, Tool};
+use crate::broker::{Allowlist, BoxFuture, Outcome, Provider, Source, Tool, not_granted};
 use crate::sandbox::Profile;
 use crate::stub::ToolSpec;
 use crate::{Error, Result};
@@ -22,6 +22,8 @@ static BUILT_INS: LazyLock<Vec<ToolSpec>> = LazyLock::new(|| {
 pub struct Toolbox {
     granted: Vec<Arc<Tool>>,
     admitted: Option<GlobSet>,
+    asked: GlobSet,
+    sources: BTreeMap<String, String>,
 }
 
 impl Toolbox {
@@ -39,24 +41,26 @@ impl Toolbox {
                 granted.push(Tool::built_in(spec.clone()));
             }
         }
-        Ok(Toolbox { granted, admitted: profile.tool_patterns()? })
+        let (admitted, asked) = (profile.tool_patterns()?, profile.approval_patterns()?);
+        Ok(Toolbox { granted, admitted, asked, sources: profile.tools.sources.clone() })
     }
 
     /// What is granted, by the server or as the caller's `own`, and that both the profile and `allow` admit.
-    pub fn allowlist(&self, own: &[Arc<Tool>], allow: Option<&[String]>) -> Result<Allowlist> {
+    /// `source` is the session's.
+    pub fn allowlist(&self, own: &[Arc<Tool>], allow: Option<&[String]>, source: Option<&str>) -> Result<Allowlist> {
         let granted = || self.granted.iter().chain(own);
         let names: HashSet<_> = granted().map(|tool| &tool.spec.name).collect();
         if let Some(name) = allow.into_iter().flatten().find(|name| !names.contains(name)) {
-            return Err(Error::invalid(format_args!(
-                "`allow` names {name:?}, which is not granted; it can only narrow the grant"
-            )));
+            return Err(not_granted(name));
         }
         let allow: Option<HashSet<_>> = allow.map(|names| names.iter().collect());
         let is_allowed = |name: &String| {
             allow.as_ref().is_none_or(|allow| allow.contains(name))
                 && self.admitted.as_ref().is_none_or(|patterns| patterns.is_match(name))
         };
-        Allowlist::new(granted().filter(|tool| is_allowed(&tool.spec.name)).cloned().collect())
+        let suits_source = |toolset: &String| self.sources.get(toolset).is_none_or(|only| Some(&**only) == source);
+        let tools = granted().filter(|tool| is_allowed(&tool.spec.name) && tool.spec.toolset.iter().all(suits_source));
+        Allowlist::new(tools.cloned().collect(), self.asked.clone())
     }
 }
 
@@ -75,5 +79,12 @@ impl Provider for Router {
             (Source::Caller, Some(caller)) => caller.call(tool, arguments),
             (Source::Caller, None) => Box::pin(std::future::ready(Err("no caller is there to answer".into()))),
         }
+    }
+
+    fn approve<'a>(&'a self, tool: &'a Tool, arguments: &'a RawValue) -> BoxFuture<'a, bool> {
+        Box::pin(async move {
+            let Some(caller) = &self.caller else { return false };
+            caller.approve(tool, arguments).await
+        })
     }
 }

@@ -19,7 +19,7 @@ pub(super) fn answer(caller: &Caller, name: &str) -> Option<Result<Answer>> {
     // The target is in a register, which the cell cannot change while it waits.
     Some(match target {
         0 => Ok(Answer::Continue),
-        _ if tree::is_beneath(target, rustix::process::getpid().as_raw_pid()) => Ok(Answer::Continue),
+        _ if tree::is_beneath(target, tree::own_pid()) => Ok(Answer::Continue),
         _ if tree::field(target, "status", "PPid").is_none() => Err(Errno::SRCH),
         _ => Err(Errno::PERM),
     })
@@ -32,6 +32,7 @@ fn signal_many(caller: &Caller, target: i32, signal: i32) -> Result<Answer> {
         -1 => Some(pid) != own,
         _ => rustix::process::getpgid(Pid::from_raw(pid)).is_ok_and(|group| -group.as_raw_pid() == target),
     };
-    let signalled = tree::descendants().into_iter().filter(is_meant).filter(|&pid| sys::kill(pid, signal).is_ok());
+    let signalled =
+        tree::beneath(tree::own_pid()).into_iter().filter(is_meant).filter(|&pid| sys::kill(pid, signal).is_ok());
     if signalled.count() > 0 { Ok(Answer::Done) } else { Err(Errno::SRCH) }
 }

@@ -3,6 +3,7 @@
 pub mod edit;
 mod patch;
 mod search;
+pub mod transfer;
 pub mod v4a;
 mod walk;
 mod workspace;

@@ -29,7 +29,7 @@ const MAX_PATH_BYTES: usize = 4096;
 static WRITING: Mutex<()> = Mutex::new(());
 
 pub struct Workspace {
-    pub root: OwnedFd,
+    pub root: Arc<OwnedFd>,
     /// As the script sees it.
     pub path: PathBuf,
     view: Arc<View>,
@@ -55,8 +55,8 @@ impl Place {
 
 /// A file's new content, written but not yet in its place.
 pub(super) struct Staged {
-    file: StagedFile,
-    place: Place,
+    pub file: StagedFile,
+    pub place: Place,
     pub made_folders: bool,
 }
 
@@ -70,7 +70,18 @@ impl Workspace {
     pub fn new(root: OwnedFd, path: PathBuf, view: Arc<View>, profile: &Profile) -> Self {
         let is_writable = profile.files.workspace == crate::sandbox::WorkspaceAccess::ReadWrite;
         let (file_bytes, message_bytes) = (profile.limits.file_mb << 20, profile.limits.message_bytes());
-        Workspace { root, path, view, is_writable, file_bytes, message_bytes, is_closed: false.into() }
+        Workspace { root: Arc::new(root), path, view, is_writable, file_bytes, message_bytes, is_closed: false.into() }
+    }
+
+    /// The same folder, for one run to `close`.
+    pub fn for_run(&self) -> Self {
+        let (root, path, view) = (self.root.clone(), self.path.clone(), self.view.clone());
+        Workspace { root, path, view, is_closed: false.into(), ..*self }
+    }
+
+    /// The same folder, for the caller to fill whatever the profile lets scripts do there.
+    pub(super) fn unsealed(&self) -> Self {
+        Workspace { is_writable: true, ..self.for_run() }
     }
 
     /// Stops the work of calls that outlast their run.

@@ -1,0 +1,74 @@
+//! The interpreters of a session and of its forks. Each has its own socket to the server, and ends alone.
+
+use std::collections::HashSet;
+use std::fs::File;
+use std::ops::ControlFlow;
+use std::os::fd::OwnedFd;
+
+use crate::tree::{self, Times};
+use crate::{Limit, Plan, Tier, checkpoint, sys};
+
+/// An interpreter that runs scripts.
+pub(crate) struct Member {
+    pub pid: i32,
+    /// `None` for a cell's only interpreter, whose orders come on the keeper's own socket.
+    pub socket: Option<OwnedFd>,
+    /// Its times when its run was first watched. `None` between runs.
+    pub watched_since: Option<Times>,
+    /// The processes that earlier runs left beneath it.
+    pub earlier: HashSet<i32>,
+    pub killed_for: Option<Limit>,
+    /// Held open, so that the Landlock rule on this folder keeps matching.
+    _own_proc: Option<File>,
+}
+
+impl Member {
+    pub(crate) fn new(plan: &Plan, pid: i32, socket: Option<OwnedFd>) -> Self {
+        let _own_proc = (plan.tier == Tier::Landlock).then(|| File::open(format!("/proc/{pid}")).ok()).flatten();
+        Member { pid, socket, watched_since: None, earlier: HashSet::new(), killed_for: None, _own_proc }
+    }
+
+    /// Kills it with all that is beneath it, which the keeper could not tell from others' afterwards.
+    pub(crate) fn kill(&self) {
+        self.signal(libc::SIGSTOP);
+        self.descendants().into_iter().for_each(|pid| drop(sys::kill(pid, libc::SIGKILL)));
+        self.signal(libc::SIGKILL);
+    }
+
+    pub(crate) fn signal(&self, signal: i32) {
+        if self.is_in_cell() {
+            let _ = sys::kill(self.pid, signal);
+        }
+    }
+
+    pub(crate) fn descendants(&self) -> Vec<i32> {
+        if self.is_in_cell() { tree::beneath(self.pid) } else { Vec::new() }
+    }
+
+    /// A script may have named a process that another has reaped, and whose id is now a stranger's.
+    fn is_in_cell(&self) -> bool {
+        self.socket.is_none() || tree::is_beneath(self.pid, tree::own_pid())
+    }
+
+    /// Kills the processes that its present run has started.
+    pub(crate) fn kill_started(&self) {
+        let started = self.descendants().into_iter().filter(|pid| !self.earlier.contains(pid));
+        started.for_each(|pid| drop(sys::kill(pid, libc::SIGKILL)));
+    }
+
+    /// Kills what it left when it ended, and says whether there was anything. A daemon has left its
+    /// process session, and so is known to be its own only if it `was_alone`.
+    pub(crate) fn kill_orphans(&self, was_alone: bool) -> bool {
+        let is_checkpoint =
+            |pid| tree::field(pid, "status", "Name").is_some_and(|name| name.as_bytes() == checkpoint::NAME.to_bytes());
+        let session_of = |pid| rustix::process::getsid(rustix::process::Pid::from_raw(pid)).map(|id| id.as_raw_pid());
+        let mut found = false;
+        tree::walk(tree::own_pid(), |pid, _| {
+            if session_of(pid) == Ok(self.pid) || was_alone && !is_checkpoint(pid) {
+                found |= sys::kill(pid, libc::SIGKILL).is_ok();
+            }
+            ControlFlow::Continue(())
+        });
+        found
+    }
+}

@@ -1,0 +1,137 @@
+"""`Session` and `AsyncSession`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Awaitable, Generator, Iterable
+from typing import TYPE_CHECKING, Any
+
+from toolcell._errors import SessionEndedError
+from toolcell._params import Files, params
+from toolcell._result import Result, result_of
+
+if TYPE_CHECKING:
+    from toolcell._sandbox import AsyncSandbox, OnEvent, Sandbox
+
+
+class Session:
+    """Runs scripts one after another, with variables that last. `Sandbox.session` makes one."""
+
+    def __init__(self, box: Sandbox, id: str) -> None:
+        self._box, self.id = box, id
+
+    def execute(
+        self,
+        code: str,
+        *,
+        timeout: float | None = None,
+        stdin: str = "",
+        allow: Iterable[str] | None = None,
+        files: Files | None = None,
+        on_event: OnEvent | None = None,
+        trace_id: str | None = None,
+    ) -> Result:
+        """As `Sandbox.execute`. The result's `variables` says what became of them."""
+        asked = self._box._run_params(
+            code, timeout, stdin, on_event, session=self.id, allow=allow, files=files, trace_id=trace_id
+        )
+        return result_of(self._box._request(b"execute", asked, on_event))
+
+    def fork(self) -> Session:
+        """A second session with the same variables and its own future. It shares the files, limits and grant."""
+        return Session(self._box, self._ask(b"session.fork")["id"])
+
+    def reset(self) -> None:
+        """Start again in a new interpreter. The files stay."""
+        self._ask(b"session.reset")
+
+    def narrow(self, allow: Iterable[str]) -> None:
+        """Take away every tool but these, from the very next call, in its forks too."""
+        self._ask(b"session.narrow", allow=allow)
+
+    def tool_definition(self, *, allow: Iterable[str] | None = None) -> dict[str, Any]:
+        """As `Sandbox.tool_definition`, for this session."""
+        return dict(self._ask(b"describe", allow=allow))
+
+    def close(self) -> list[str]:
+        """End it, if it has not ended. Returns the names of the files that go with a throw-away workspace."""
+        with contextlib.suppress(SessionEndedError):
+            if self._box._is_connected():
+                return list(self._ask(b"session.close")["discarded"])
+        return []
+
+    def __enter__(self) -> Session:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _ask(self, method: bytes, **given: Any) -> Any:
+        return self._box._request(method, params(session=self.id, **given))
+
+
+class AsyncSession:
+    """`Session` for asyncio."""
+
+    def __init__(self, box: AsyncSandbox, id: str) -> None:
+        self._box, self.id = box, id
+
+    async def execute(
+        self,
+        code: str,
+        *,
+        timeout: float | None = None,
+        stdin: str = "",
+        allow: Iterable[str] | None = None,
+        files: Files | None = None,
+        on_event: OnEvent | None = None,
+        trace_id: str | None = None,
+    ) -> Result:
+        asked = self._box._run_params(
+            code, timeout, stdin, on_event, session=self.id, allow=allow, files=files, trace_id=trace_id
+        )
+        return result_of(await self._box._request(b"execute", asked, on_event))
+
+    def fork(self) -> Opening:
+        return Opening(self._box, b"session.fork", params(session=self.id))
+
+    async def reset(self) -> None:
+        await self._ask(b"session.reset")
+
+    async def narrow(self, allow: Iterable[str]) -> None:
+        await self._ask(b"session.narrow", allow=allow)
+
+    async def tool_definition(self, *, allow: Iterable[str] | None = None) -> dict[str, Any]:
+        return dict(await self._ask(b"describe", allow=allow))
+
+    async def close(self) -> list[str]:
+        with contextlib.suppress(SessionEndedError):
+            if self._box._is_connected():
+                return list((await self._ask(b"session.close"))["discarded"])
+        return []
+
+    async def __aenter__(self) -> AsyncSession:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.close()
+
+    def _ask(self, method: bytes, **given: Any) -> Awaitable[Any]:
+        return self._box._request(method, params(session=self.id, **given))
+
+
+class Opening:
+    """An `AsyncSession` to come. Await it, or use it in `async with`."""
+
+    def __init__(self, box: AsyncSandbox, method: bytes, asked: bytes) -> None:
+        self._box, self._method, self._asked = box, method, asked
+
+    def __await__(self) -> Generator[Any, None, AsyncSession]:
+        return self.__aenter__().__await__()
+
+    async def __aenter__(self) -> AsyncSession:
+        self._session = AsyncSession(self._box, (await self._box._request(self._method, self._asked))["id"])
+        return self._session
+
+    async def __aexit__(self, *error: object) -> None:
+        await self._session.close()

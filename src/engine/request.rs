@@ -1,0 +1,108 @@
+//! What a door asks of the engine.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio_util::sync::CancellationToken;
+
+use super::{Script, Streams};
+use crate::broker::{Allowlist, Provider};
+use crate::sandbox::Limits;
+use crate::tools::files::transfer::{self, Files};
+use crate::{Error, Events, Result};
+
+/// Where a script runs.
+#[derive(Clone, Default)]
+pub enum Folder {
+    /// The engine's workspace, or if it has none, a new folder.
+    #[default]
+    Usual,
+    New,
+    /// Only a door whose callers may name host paths asks for it.
+    At(PathBuf),
+}
+
+pub struct Request {
+    pub script: Script,
+    pub allowlist: Arc<Allowlist>,
+    /// Who answers the caller's own tools.
+    pub caller: Option<Arc<dyn Provider>>,
+    /// At most the profile's.
+    pub timeout_seconds: Option<f64>,
+    /// At most the profile's. Not for a session, whose runs share their memory.
+    pub memory_mb: Option<u64>,
+    /// Whether the output is the script's answer to a program, and so is kept up to the size of a message.
+    pub output_is_message: bool,
+    pub folder: Folder,
+    /// To write to the workspace first.
+    pub files: Files,
+    /// To read from it afterwards.
+    pub fetch: Vec<String>,
+    /// Where output goes as it comes, in place of the result.
+    pub streams: Option<Streams>,
+    pub events: Option<Events>,
+    pub trace_id: String,
+    pub cancel: CancellationToken,
+}
+
+pub fn new_trace_id() -> String {
+    format!("{:032x}", fastrand::u128(1..))
+}
+
+impl Request {
+    pub fn new(script: Script, allowlist: Arc<Allowlist>) -> Self {
+        Request {
+            script,
+            allowlist,
+            caller: None,
+            timeout_seconds: None,
+            memory_mb: None,
+            output_is_message: false,
+            folder: Folder::Usual,
+            files: Vec::new(),
+            fetch: Vec::new(),
+            streams: None,
+            events: None,
+            trace_id: new_trace_id(),
+            cancel: CancellationToken::new(),
+        }
+    }
+
+    /// The limits for this run, if it asks for nothing above the `ceiling`.
+    pub fn limits(&self, ceiling: &Limits) -> Result<Limits> {
+        let limits = Limits {
+            timeout_seconds: self.timeout_seconds.unwrap_or(ceiling.timeout_seconds),
+            memory_mb: self.memory_mb.unwrap_or(ceiling.memory_mb),
+            output_kb: ceiling.output_kb.max(if self.output_is_message { ceiling.message_mb << 10 } else { 0 }),
+            ..*ceiling
+        };
+        let above = |asked, most, option| {
+            Err(Error::invalid(format_args!("{asked} is above this sandbox's {most}; raise that with {option}")))
+        };
+        if limits.timeout_seconds > ceiling.timeout_seconds {
+            let (asked, most) = (limits.timeout_seconds, ceiling.timeout_seconds);
+            return above(
+                format!("a timeout of {asked} s"),
+                format!("{most} s"),
+                "--timeout, or `timeout` on the Sandbox",
+            );
+        } else if limits.memory_mb > ceiling.memory_mb {
+            let (asked, most) = (limits.memory_mb, ceiling.memory_mb);
+            return above(format!("a memory limit of {asked} MiB"), format!("{most} MiB"), "--memory-mb");
+        } else if self.script.source.len() as u64 > limits.message_mb.min(limits.file_mb).min(limits.scratch_mb) << 20 {
+            return Err(Error::invalid(
+                "the script is larger than the profile's message_mb, file_mb or scratch_mb allows",
+            ));
+        }
+        transfer::check_names(self.files.iter().map(|(name, _)| name.as_str()))?;
+        transfer::check_names(self.fetch.iter().map(String::as_str))?;
+        limits.check().map(|()| limits)
+    }
+}
+
+impl Limits {
+    pub(super) fn time(&self) -> Duration {
+        Duration::from_secs_f64(self.timeout_seconds)
+    }
+}

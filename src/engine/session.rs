@@ -1,0 +1,253 @@
+//! A session's life: open, fork, reset, narrow, expire, close. `session_run.rs` has its runs.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::{MappedMutexGuard, MutexGuard, OwnedSemaphorePermit};
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+use toolcell_keeper::private;
+
+use super::queue::Ticket;
+use super::{Engine, Folder, Owner, leftovers};
+use crate::broker::{Allowlist, Narrowing};
+use crate::runtime::{Enclosure, Member, Offer, RESULT_HEAD_START};
+use crate::sandbox::Limits;
+use crate::tools::files::transfer::{self, Files};
+use crate::util::random_hex;
+use crate::{Error, ErrorKind, Result};
+
+pub struct SessionOptions {
+    pub owner: Owner,
+    /// What kind of client it serves, which decides the toolsets that it may have.
+    pub source: Option<String>,
+    pub allowlist: Arc<Allowlist>,
+    /// Whether `allowlist` is also a bound on the tools that its runs bring.
+    pub is_narrowed: bool,
+    pub folder: Folder,
+    pub files: Files,
+    pub checkpoints: bool,
+    /// At most the engine's.
+    pub idle_seconds: Option<f64>,
+}
+
+/// What a session shares with its forks.
+pub(super) struct Family {
+    pub cell: Enclosure,
+    pub is_throw_away: bool,
+    pub checkpoints: bool,
+    pub narrowing: Arc<Narrowing>,
+    allowlist: Mutex<Arc<Allowlist>>,
+    source: Option<String>,
+    idle: Duration,
+    /// The last number that was given to a script or a fork.
+    pub last_number: AtomicU64,
+    open: AtomicUsize,
+}
+
+pub struct Session {
+    pub id: String,
+    pub(super) owner: Owner,
+    pub(super) engine: Arc<Engine>,
+    pub(super) family: Arc<Family>,
+    /// The folder of its artifacts.
+    pub(super) out: String,
+    /// Its runs and forks take turns at this. `None` once it has ended.
+    member: tokio::sync::Mutex<Option<Member>>,
+    pub(super) last_used: Mutex<Instant>,
+    /// Its place in the table, or why it has ended.
+    standing: Mutex<Result<OwnedSemaphorePermit>>,
+    pub(super) ended: CancellationToken,
+}
+
+impl Engine {
+    pub async fn open_session(self: &Arc<Self>, ticket: Ticket, options: SessionOptions) -> Result<Arc<Session>> {
+        let SessionOptions { owner, source, allowlist, is_narrowed, folder, files, checkpoints, idle_seconds } =
+            options;
+        let ceiling = self.sessions.idle;
+        let idle = idle_seconds.map_or(Ok(ceiling), Limits::timeout)?;
+        if idle > ceiling {
+            return Err(Error::invalid(format_args!(
+                "idle_timeout is above this server's {} s; raise that with --session-idle",
+                ceiling.as_secs_f64()
+            )));
+        }
+        transfer::check_names(files.iter().map(|(name, _)| name.as_str()))?;
+        let (place, workspace) = (self.sessions.reserve()?, self.workspace_for(&folder)?);
+        let _turn = ticket.turn().await;
+        let (cell, member) =
+            Member::first(self.runtime.take(workspace.as_deref(), Offer::Session).await?.keep()).await?;
+        transfer::put(&cell.workspace, files, workspace.is_none()).await?;
+        let narrowing = Arc::<Narrowing>::default();
+        if is_narrowed {
+            narrowing.narrow(&allowlist.names().map(Into::into).collect::<Vec<_>>());
+        }
+        let family = Family {
+            cell,
+            is_throw_away: workspace.is_none(),
+            checkpoints,
+            narrowing,
+            allowlist: Mutex::new(allowlist),
+            source,
+            idle,
+            last_number: 0.into(),
+            open: 0.into(),
+        };
+        Ok(Session::start(self.clone(), owner, Arc::new(family), private::OUT.into(), (member, place)))
+    }
+}
+
+impl Session {
+    fn start(
+        engine: Arc<Engine>,
+        owner: Owner,
+        family: Arc<Family>,
+        out: String,
+        (member, place): (Member, OwnedSemaphorePermit),
+    ) -> Arc<Session> {
+        family.open.fetch_add(1, Relaxed);
+        let session = Arc::new(Session {
+            id: random_hex::<16>(),
+            owner,
+            engine,
+            family,
+            out,
+            member: Some(member).into(),
+            last_used: Mutex::new(Instant::now()),
+            standing: Mutex::new(Ok(place)),
+            ended: CancellationToken::new(),
+        });
+        session.engine.sessions.add(session.clone());
+        session.rest();
+        tokio::spawn(session.clone().expire());
+        session
+    }
+
+    pub fn source(&self) -> Option<&str> {
+        self.family.source.as_deref()
+    }
+
+    pub fn allowlist(&self) -> Arc<Allowlist> {
+        self.family.allowlist.lock().clone()
+    }
+
+    /// Takes away every tool but these, from its forks and from its runs in progress too.
+    pub fn narrow(&self, allow: &[String]) -> Result<()> {
+        let mut allowlist = self.family.allowlist.lock();
+        *allowlist = allowlist.narrowed(allow)?;
+        self.family.narrowing.narrow(allow);
+        Ok(())
+    }
+
+    /// A second session with the variables that this one has once its earlier runs have ended.
+    pub async fn fork(self: &Arc<Self>, _ticket: Ticket) -> Result<Arc<Session>> {
+        let place = self.engine.sessions.reserve()?;
+        let mut member = self.member().await?;
+        self.revive(&mut member).await?;
+        if member.has_changed || member.has_company || !member.has_checkpoint() {
+            member.take_checkpoint();
+        }
+        let forked = member.wake_checkpoint(&self.family.cell).await;
+        self.rest();
+        let out = format!("{}-{}", private::OUT, self.family.last_number.fetch_add(1, Relaxed) + 1);
+        Ok(Session::start(self.engine.clone(), self.owner.clone(), self.family.clone(), out, (forked?, place)))
+    }
+
+    /// Starts again in a new interpreter, with the same files.
+    pub async fn reset(self: &Arc<Self>, _ticket: Ticket) -> Result<()> {
+        let mut slot = self.member.lock().await;
+        self.check_open()?;
+        // The old one goes first, since the cell may have no room for both.
+        if let Some(old) = slot.take() {
+            old.end(self.family.open.load(Relaxed) == 1).await;
+        }
+        let spawned = Member::spawn(&self.family.cell).await;
+        *slot = Some(spawned.map_err(|error| self.lose(&error.message))?);
+        self.rest();
+        Ok(())
+    }
+
+    /// Cancels its runs. Returns the names of the files that go with it.
+    pub async fn close(&self) -> Vec<String> {
+        self.end("the session was closed".into());
+        self.release().await
+    }
+
+    async fn expire(self: Arc<Self>) {
+        let idle = self.family.idle;
+        let wait = async {
+            loop {
+                let due = *self.last_used.lock() + idle;
+                tokio::time::sleep_until(due).await;
+                let _not_in_use = self.member.lock().await;
+                if self.last_used.lock().elapsed() >= idle {
+                    return self.end(format!("the session expired after {} s without use", idle.as_secs_f64()));
+                }
+            }
+        };
+        if self.ended.run_until_cancelled(wait).await.is_some() {
+            self.release().await;
+        }
+    }
+
+    /// Ends it because its interpreter cannot be had back.
+    pub(super) fn lose(&self, cause: &str) -> Error {
+        self.end(format!("the session was lost, with its variables: {cause}"))
+    }
+
+    fn end(&self, why: String) -> Error {
+        let mut standing = self.standing.lock();
+        let error = standing.as_ref().err().cloned().unwrap_or_else(|| Error::new(ErrorKind::Gone, why));
+        if std::mem::replace(&mut *standing, Err(error.clone())).is_ok() {
+            self.family.open.fetch_sub(1, Relaxed);
+        }
+        self.engine.sessions.remove(self, error.clone());
+        self.ended.cancel();
+        error
+    }
+
+    async fn release(&self) -> Vec<String> {
+        let Some(member) = self.member.lock().await.take() else { return Vec::new() };
+        let Family { cell, is_throw_away, open, .. } = &*self.family;
+        let is_last = open.load(Relaxed) == 0;
+        member.end(is_last).await;
+        if is_last && *is_throw_away { leftovers::discarded(&cell.workspace.root) } else { Vec::new() }
+    }
+
+    fn check_open(&self) -> Result<()> {
+        self.standing.lock().as_ref().map(drop).map_err(Clone::clone)
+    }
+
+    /// Waits for its earlier requests.
+    pub(super) async fn member(&self) -> Result<MappedMutexGuard<'_, Member>> {
+        let slot = self.member.lock().await;
+        self.check_open()?;
+        MutexGuard::try_map(slot, Option::as_mut).map_err(|_| self.lose("its reset was cut short"))
+    }
+
+    /// Restores an interpreter that has died since its last run. Says whether it had.
+    pub(super) async fn revive(&self, member: &mut Member) -> Result<bool> {
+        if !member.keeper.has_news() {
+            return Ok(false);
+        }
+        let woken = if member.has_changed { None } else { member.wake_checkpoint(&self.family.cell).await.ok() };
+        *member = woken.ok_or_else(|| self.lose("its interpreter died between runs, or was stopped at a limit"))?;
+        Ok(true)
+    }
+
+    /// Notes that it was used, and takes its next checkpoint once the answer is on its way.
+    pub(super) fn rest(self: &Arc<Self>) {
+        *self.last_used.lock() = Instant::now();
+        if self.family.checkpoints {
+            let session = self.clone();
+            tokio::spawn(async move {
+                tokio::time::sleep(RESULT_HEAD_START).await;
+                if let Ok(mut slot) = session.member.try_lock() {
+                    slot.iter_mut().filter(|member| member.has_changed).for_each(Member::take_checkpoint);
+                }
+            });
+        }
+    }
+}

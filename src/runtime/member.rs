@@ -1,0 +1,166 @@
+//! The server's side of one of a session's interpreters, and of its checkpoint.
+//!
+//! A checkpoint is a sleeping copy of the interpreter. Waking one makes a fork if the interpreter is
+//! still there, and restores it if not.
+
+use std::io::{self, Write};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::io::AsyncWriteExt;
+use tokio::time::timeout;
+use toolcell_keeper::wire::{self, Order};
+
+use super::ends::read_line;
+use super::marshal::Marshal;
+use super::{Cell, Enclosure, Ends, Keeper, Script};
+use crate::Result;
+use crate::broker::Broker;
+use crate::error::Context;
+use crate::rpc::Seat;
+use crate::stub::Stub;
+
+const WAKE_PATIENCE: Duration = Duration::from_secs(30);
+/// How long exit handlers and finalisers may take.
+const END_PATIENCE: Duration = Duration::from_secs(2);
+const KILL_PATIENCE: Duration = Duration::from_secs(10);
+
+/// Dropping it ends the interpreter and its checkpoint.
+pub struct Member {
+    pub keeper: Keeper,
+    pub ends: Ends,
+    /// Whether its last run left threads or processes, which may change its variables at any time.
+    pub has_company: bool,
+    /// Whether a script has run since the last checkpoint was taken.
+    pub has_changed: bool,
+    checkpoint: Option<OwnedFd>,
+    seat: Arc<Seat>,
+    /// The stub that it was sent last.
+    stub: Option<Arc<Stub>>,
+    pub process: Process,
+}
+
+/// An interpreter's pidfd.
+pub struct Process(Option<OwnedFd>);
+
+impl Process {
+    /// When a cell runs out of memory, the script that is running should pay, and not a checkpoint or an idle fork.
+    pub fn offer_to_oom_killer(&self, is_offered: bool) {
+        let adjust = |pidfd: &OwnedFd| {
+            let facts = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", pidfd.as_raw_fd())).ok()?;
+            let pid: u32 = facts.lines().find_map(|line| line.strip_prefix("Pid:")?.trim().parse().ok())?;
+            let score =
+                if is_offered { "1000".into() } else { std::fs::read_to_string("/proc/self/oom_score_adj").ok()? };
+            std::fs::write(format!("/proc/{pid}/oom_score_adj"), score).ok()
+        };
+        self.0.as_ref().and_then(adjust);
+    }
+}
+
+impl Member {
+    /// Takes over a cell that was offered a session.
+    pub async fn first(cell: Cell) -> Result<(Enclosure, Member)> {
+        let Cell { mut enclosure, ends, seat, .. } = cell;
+        enclosure.open_transport().context("listen for tool calls")?;
+        let followed = enclosure.keeper.follow(Order::Follow(None), &[]).await?;
+        Ok((enclosure, Member::new(followed, ends, seat)))
+    }
+
+    /// A new interpreter, with no variables, in a cell that has had others.
+    pub async fn spawn(cell: &Enclosure) -> Result<Member> {
+        const WHAT: &str = "start a new interpreter";
+        let (mut ends, theirs) = Ends::new().context(WHAT)?;
+        let followed = cell.keeper.follow(Order::Spawn, &theirs.each_ref().map(AsFd::as_fd)).await?;
+        drop(theirs);
+        let seat = cell.link.new_seat();
+        let orders = [cell.factory.setup_message(cell, seat.token(), false), Marshal::message(Vec::new())].concat();
+        let start = async {
+            ends.orders.write_all(&orders).await?;
+            read_line(&mut ends.reports).await?;
+            read_line(&mut ends.reports).await
+        };
+        timeout(WAKE_PATIENCE, start).await.context(WHAT)?.context(WHAT)?;
+        Ok(Member::new(followed, ends, seat))
+    }
+
+    fn new((keeper, pidfd): (Keeper, Option<OwnedFd>), ends: Ends, seat: Arc<Seat>) -> Self {
+        let process = Process(pidfd);
+        Member { keeper, ends, has_company: false, has_changed: true, checkpoint: None, seat, stub: None, process }
+    }
+
+    /// Orders a new checkpoint in place of the old, and does not wait for it.
+    pub fn take_checkpoint(&mut self) {
+        let take = |control| {
+            let (ours, theirs) = wire::pair()?;
+            // It has read all earlier orders, so there is room for this one.
+            rustix::io::write(control, &Marshal::message(vec![Marshal::text("checkpoint")]))?;
+            wire::send_descriptors(control, &[theirs.as_fd()]).map(|()| ours)
+        };
+        (self.checkpoint, self.has_changed) = (take(self.ends.orders.as_fd()).ok(), false);
+    }
+
+    pub fn has_checkpoint(&self) -> bool {
+        self.checkpoint.is_some()
+    }
+
+    /// Turns the checkpoint into an interpreter of its own.
+    pub async fn wake_checkpoint(&mut self, cell: &Enclosure) -> Result<Member> {
+        const WHAT: &str = "copy the session, which may be at its limit on processes or memory";
+        self.has_changed = true;
+        let checkpoint = self.checkpoint.take().ok_or("it has no checkpoint").context(WHAT)?;
+        let (mut ends, theirs) = Ends::new().context(WHAT)?;
+        wire::send_descriptors(checkpoint, &theirs.each_ref().map(AsFd::as_fd)).context(WHAT)?;
+        drop(theirs);
+        // The keeper follows no process but the cell's own, whatever this says.
+        let pid = timeout(WAKE_PATIENCE, read_line(&mut ends.reports)).await.context(WHAT)?.context(WHAT)?;
+        let followed = cell.keeper.follow(Order::Follow(Some(pid.parse().context(WHAT)?)), &[]).await?;
+        Ok(Member::new(followed, ends, cell.link.new_seat()))
+    }
+
+    /// Readies the script numbered `number`, and returns the order that starts it. `out` is its folder for artifacts.
+    pub fn prepare(
+        &mut self,
+        cell: &Enclosure,
+        (script, number): (&Script, u64),
+        out: &str,
+        stub: &Arc<Stub>,
+        broker: Arc<Broker>,
+    ) -> io::Result<Vec<u8>> {
+        self.ends.set_stdin(&script.stdin)?;
+        self.seat.attach(broker);
+        self.has_changed = true;
+        let name = format!("script-{number}.py");
+        // Only tracebacks need it, and a script must be able to run to free a full scratch space.
+        let _ = cell.create(&name).and_then(|mut file| file.write_all(&script.source));
+        let is_new_stub = self.stub.replace(stub.clone()).is_none_or(|sent| !Arc::ptr_eq(&sent, stub));
+        Ok(Marshal::message(vec![
+            Marshal::text("run"),
+            Marshal::Bytes(&script.source),
+            Marshal::text(&name),
+            Marshal::Bool(super::source::may_end_in_value(&script.source)),
+            Marshal::Bool(!script.stdin.is_empty()),
+            Marshal::text(out),
+            Marshal::text(self.seat.token()),
+            Marshal::text(if is_new_stub { &*stub.source } else { "" }),
+        ]))
+    }
+
+    /// Leaves the calls that a stopped run had queued with that run's closed broker.
+    pub fn change_seat(&mut self, cell: &Enclosure) {
+        self.seat = cell.link.new_seat();
+    }
+
+    /// Lets it flush its files, and if it `is_last` in its cell, run its exit handlers and finalisers too.
+    pub async fn end(mut self, is_last: bool) {
+        self.checkpoint = None;
+        let order = Marshal::message(vec![Marshal::text("end"), Marshal::Bool(is_last)]);
+        let end = async {
+            let _ = self.ends.orders.write_all(&order).await;
+            self.keeper.ending().await
+        };
+        if timeout(END_PATIENCE, end).await.is_err() {
+            let _ = timeout(KILL_PATIENCE, self.keeper.stop()).await;
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! Turns a request's `tools` and `allow` into an allowlist, and remembers the last ones.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use serde_json::value::RawValue;
+
+use crate::Result;
+use crate::broker::{Allowlist, Tool};
+use crate::engine::{Engine, Session};
+use crate::error::Context;
+use crate::stub::ToolSpec;
+
+const MAX_REMEMBERED: usize = 64;
+const MAX_REMEMBERED_BYTES: usize = 1 << 20;
+
+/// The text of a request's `tools`, its `allow` and its source.
+type Key = (Option<String>, Option<Vec<String>>, Option<String>);
+
+pub struct Grants {
+    pub engine: Arc<Engine>,
+    /// The caller's tools, for requests that bring none.
+    standing: Vec<Arc<Tool>>,
+    remembered: Mutex<HashMap<Key, Arc<Allowlist>>>,
+}
+
+impl Grants {
+    pub fn new(engine: Arc<Engine>, standing: Option<&RawValue>) -> Result<Self> {
+        let standing = standing.map(own_tools).transpose()?.unwrap_or_default();
+        let grants = Grants { engine, standing, remembered: Mutex::default() };
+        grants.allowlist(None, None, None).map(|_| grants)
+    }
+
+    pub fn allowlist(
+        &self,
+        tools: Option<&RawValue>,
+        allow: Option<Vec<String>>,
+        source: Option<String>,
+    ) -> Result<Arc<Allowlist>> {
+        let key: Key = (tools.map(|tools| tools.get().into()), allow, source);
+        if let Some(known) = self.remembered.lock().get(&key) {
+            return Ok(known.clone());
+        }
+        let own = tools.map(own_tools).transpose()?;
+        let own = own.as_ref().unwrap_or(&self.standing);
+        let allowlist = Arc::new(self.engine.toolbox.allowlist(own, key.1.as_deref(), key.2.as_deref())?);
+        let mut remembered = self.remembered.lock();
+        if remembered.len() == MAX_REMEMBERED {
+            remembered.clear();
+        }
+        let texts = key.0.iter().chain(key.1.iter().flatten()).chain(&key.2);
+        if texts.map(|text| size_of::<String>() + text.len()).sum::<usize>() <= MAX_REMEMBERED_BYTES {
+            remembered.insert(key, allowlist.clone());
+        }
+        Ok(allowlist)
+    }
+
+    pub fn in_session(
+        &self,
+        session: &Session,
+        tools: Option<&RawValue>,
+        allow: Option<Vec<String>>,
+    ) -> Result<Arc<Allowlist>> {
+        match (tools, allow) {
+            (None, None) => Ok(session.allowlist()),
+            (None, Some(allow)) => session.allowlist().narrowed(&allow),
+            (tools, allow) => self.allowlist(tools, allow, session.source().map(Into::into)),
+        }
+    }
+}
+
+fn own_tools(tools: &RawValue) -> Result<Vec<Arc<Tool>>> {
+    serde_json::from_str::<Vec<ToolSpec>>(tools.get()).blame("tools")?.into_iter().map(Tool::of_caller).collect()
+}

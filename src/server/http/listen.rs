@@ -1,0 +1,245 @@
+//! Accepts connections, drops the ones that dawdle, and drains.
+
+use std::convert::Infallible;
+use std::io::{self, IoSlice};
+use std::net::SocketAddr;
+use std::path::Path;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{self, Poll};
+use std::time::Duration;
+
+use axum::Router;
+use http_body_util::BodyExt;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use parking_lot::Mutex;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::rustls::ServerConfig;
+use tokio_rustls::rustls::crypto::ring;
+use tokio_rustls::rustls::pki_types::pem::PemObject;
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
+
+use super::App;
+use super::guard::{self, Access};
+use crate::engine::Engine;
+use crate::error::Context;
+use crate::server::connection::next_number;
+use crate::{Error, Result};
+
+const BACKLOG: u32 = 8192;
+const ACCEPT_RETRY: Duration = Duration::from_millis(20);
+const MAX_HEADER_BYTES: usize = 64 << 10;
+const MAX_STREAMS: u32 = 1024;
+/// How long the last responses get to leave.
+const CLOSING_PATIENCE: Duration = Duration::from_secs(5);
+
+pub fn tls(certificates: &Path, key: &Path) -> Result<TlsAcceptor> {
+    let subject = format!("--tls-cert {}", certificates.display());
+    let chain: Vec<_> = CertificateDer::pem_file_iter(certificates).and_then(Iterator::collect).blame(&subject)?;
+    if chain.is_empty() {
+        return Err(Error::invalid(format_args!("{subject}: it holds no certificate in PEM form")));
+    }
+    let key = PrivateKeyDer::from_pem_file(key).blame(format_args!("--tls-key {}", key.display()))?;
+    #[expect(deprecated, reason = "it lacks post-quantum key exchange, but the other provider takes minutes to build")]
+    let builder = ServerConfig::builder_with_provider(Arc::new(ring::default_provider()));
+    let builder = builder.with_safe_default_protocol_versions().context("set TLS up")?;
+    let mut config = builder.with_no_client_auth().with_single_cert(chain, key).blame(&subject)?;
+    config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
+    Ok(Arc::new(config).into())
+}
+
+pub struct Server {
+    listener: TcpListener,
+    tls: Option<TlsAcceptor>,
+    patience: Duration,
+}
+
+impl Server {
+    /// Clients that connect from now on are answered once `serve` is called.
+    pub fn bind(address: SocketAddr, tls: Option<TlsAcceptor>, patience: Duration) -> Result<Server> {
+        let listen = || {
+            let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+            // Accepted sockets inherit these.
+            socket.set_reuseaddr(true)?;
+            socket.set_nodelay(true)?;
+            socket.set_keepalive(true)?;
+            socket.bind(address)?;
+            socket.listen(BACKLOG)
+        };
+        Ok(Server { listener: listen().blame(format_args!("cannot listen on {address}"))?, tls, patience })
+    }
+
+    pub fn address(&self) -> Result<SocketAddr> {
+        self.listener.local_addr().context("find the server's address")
+    }
+
+    /// Serves until `drain`. Then it refuses new work, and finishes the rest, or at `abort` cancels that.
+    pub async fn serve(
+        self,
+        engine: Arc<Engine>,
+        access: Access,
+        drain: impl Future<Output = ()>,
+        abort: impl Future<Output = ()>,
+    ) -> Result<()> {
+        let (app, router) = App::new(engine, access, self.patience)?;
+        let finish = async {
+            drain.await;
+            // It still listens, for the results that paused runs wait for.
+            tokio::select! { () = app.engine.queue.drain() => {}, () = abort => {} }
+            app.abort.cancel();
+            app.engine.queue.drain().await;
+            app.paused.collected().await;
+        };
+        tokio::select! { () = finish => {}, never = self.accept(&app, router) => match never {} }
+        drop(self);
+        app.closing.cancel();
+        app.connections.close();
+        let _ = timeout(CLOSING_PATIENCE, app.connections.wait()).await;
+        Ok(())
+    }
+
+    async fn accept(&self, app: &Arc<App>, router: Router) -> Infallible {
+        // The other descriptors are for cells.
+        let open_files = rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(1 << 20);
+        let places = Arc::new(Semaphore::new(open_files as usize / 2));
+        loop {
+            let place = places.clone().acquire_owned().await.expect("it is never closed");
+            let Ok((stream, _)) = self.listener.accept().await else {
+                sleep(ACCEPT_RETRY).await;
+                continue;
+            };
+            let pace = Arc::new(Mutex::new(Pace { requests: 0, is_blocked: false, progressed: Instant::now() }));
+            let stream = Paced { stream, pace: pace.clone(), _place: place };
+            let (shared, router, tls) = (app.clone(), router.clone(), self.tls.clone());
+            app.connections.spawn(async move {
+                match tls {
+                    None => converse(stream, pace, shared, router).await,
+                    Some(tls) => {
+                        if let Ok(Ok(stream)) = timeout(shared.patience, Box::pin(tls.accept(stream))).await {
+                            converse(Box::new(stream), pace, shared, router).await;
+                        }
+                    }
+                }
+            });
+        }
+    }
+}
+
+async fn converse(
+    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    pace: Arc<Mutex<Pace>>,
+    app: Arc<App>,
+    router: Router,
+) {
+    let number = next_number();
+    let answer = |request: hyper::Request<hyper::body::Incoming>| {
+        let (app, router, in_flight) = (app.clone(), router.clone(), InFlight::new(pace.clone()));
+        async move {
+            let (response, room) = guard::handle(&app, router, number, request.map(axum::body::Body::new)).await;
+            // The body owns these two, since a stream goes on after this.
+            let hold = move |error| (&in_flight, &room, error).2;
+            Ok::<_, Infallible>(response.map(|body| body.map_err(hold)))
+        }
+    };
+    let mut builder = hyper_util::server::conn::auto::Builder::new(TokioExecutor::new());
+    builder.http1().max_buf_size(MAX_HEADER_BYTES);
+    builder.http2().max_concurrent_streams(MAX_STREAMS).max_header_list_size(MAX_HEADER_BYTES as u32);
+    let mut connection =
+        pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), hyper::service::service_fn(answer)));
+    tokio::select! {
+        biased;
+        _ = &mut connection => return,
+        () = app.closing.cancelled() => {}
+        () = dawdles(&pace, app.patience) => {}
+    }
+    connection.as_mut().graceful_shutdown();
+    // An HTTP/2 client may still be reading a large response.
+    pace.lock().progressed = Instant::now();
+    tokio::select! { _ = connection => {}, () = dawdles(&pace, app.patience / 4) => {} }
+}
+
+/// Whether a connection is getting anywhere.
+struct Pace {
+    /// Those whose response is not yet made.
+    requests: usize,
+    /// The client is not reading.
+    is_blocked: bool,
+    progressed: Instant,
+}
+
+/// Completes once the server has waited for the client for this long: for a whole request, or to be read.
+async fn dawdles(pace: &Mutex<Pace>, patience: Duration) {
+    loop {
+        let due = match &*pace.lock() {
+            Pace { requests: 1.., is_blocked: false, .. } => Instant::now() + patience,
+            Pace { progressed, .. } => *progressed + patience,
+        };
+        if due <= Instant::now() {
+            return;
+        }
+        sleep_until(due).await;
+    }
+}
+
+struct InFlight(Arc<Mutex<Pace>>);
+
+impl InFlight {
+    fn new(pace: Arc<Mutex<Pace>>) -> Self {
+        pace.lock().requests += 1;
+        InFlight(pace)
+    }
+}
+
+impl Drop for InFlight {
+    fn drop(&mut self) {
+        let mut pace = self.0.lock();
+        (pace.requests, pace.progressed) = (pace.requests - 1, Instant::now());
+    }
+}
+
+struct Paced {
+    stream: TcpStream,
+    pace: Arc<Mutex<Pace>>,
+    _place: OwnedSemaphorePermit,
+}
+
+impl AsyncRead for Paced {
+    fn poll_read(mut self: Pin<&mut Self>, context: &mut task::Context, into: &mut ReadBuf) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_read(context, into)
+    }
+}
+
+impl AsyncWrite for Paced {
+    fn poll_write(self: Pin<&mut Self>, context: &mut task::Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(context, &[IoSlice::new(bytes)])
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        context: &mut task::Context,
+        slices: &[IoSlice],
+    ) -> Poll<io::Result<usize>> {
+        let written = Pin::new(&mut self.stream).poll_write_vectored(context, slices);
+        let mut pace = self.pace.lock();
+        if pace.is_blocked != written.is_pending() {
+            (pace.is_blocked, pace.progressed) = (written.is_pending(), Instant::now());
+        }
+        written
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut task::Context) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut task::Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(context)
+    }
+}
