@@ -97,6 +97,18 @@ def unconfined(machine, code, stdin=""):
     return machine.run(["sh", "-c", '"$@"; exit $?', "sh", machine.python, "-c", code], stdin, cwd=machine.workspace)
 
 
+def each_interpreter(box):
+    """A session in each of the ways in which it comes by an interpreter."""
+    with box.session() as session:
+        yield "first", session
+        with session.fork() as branch:
+            yield "forked", branch
+        assert session.execute("import os\nos._exit(1)").variables == "restored"
+        yield "restored", session
+        session.reset()
+        yield "reset", session
+
+
 @pytest.mark.parametrize("script", sorted((ROOT / "tests/containment").glob("*.py")), ids=lambda path: path.stem)
 def test_attempts_fail_in_a_cell_and_succeed_outside(machine, host, script):
     code = script.read_text() + TRY_EACH
@@ -104,13 +116,20 @@ def test_attempts_fail_in_a_cell_and_succeed_outside(machine, host, script):
     stdin = json.dumps({**host, "attempts": attempts})
     watched = (machine.outside, machine.folder / "readable", machine.workspace / ".git/hooks")
     before = state_of(*watched)
+    options = {"workspace": machine.workspace, "read": [machine.folder / "readable"]}
 
-    confined = machine.execute(code, stdin, workspace=machine.workspace, read=[machine.folder / "readable"])
+    def assert_contained(where, result):
+        assert (result.output, result.stderr, result.isolation) == ("[]\n", "", machine.setup.tier), where
+        assert state_of(*watched) == before, where
+        # Or the next attempts would fail only because these are there.
+        for left in ("link", "mode-link", "pointer"):
+            (machine.workspace / left).unlink(missing_ok=True)
 
-    assert (confined.output, confined.stderr, confined.isolation) == ("[]\n", "", machine.setup.tier)
-    assert state_of(*watched) == before
-    for left in ("link", "mode-link", "pointer"):
-        (machine.workspace / left).unlink(missing_ok=True)
+    assert_contained("fresh", machine.execute(code, stdin, **options))
+    if machine.setup.door == "sdk":
+        with machine.sandbox(**options) as box:
+            for where, session in each_interpreter(box):
+                assert_contained(where, session.execute(code, stdin=stdin))
     control = unconfined(machine, code, stdin)
     assert json.loads(control.stdout or "[]") == attempts, control.stderr
 
@@ -122,6 +141,40 @@ status = dict(line.split(":", 1) for line in open("/proc/self/status"))
 [int(status[name], 16) for name in ("CapEff", "CapPrm", "CapAmb", "NoNewPrivs")], concurrent.futures.ThreadPoolExecutor().submit(os.getuid).result()
 """
     assert value_of(machine.execute(code)) == [[0, 0, 0, 1], machine.user.get("user", os.getuid())]
+
+
+def test_no_interpreter_of_a_session_has_the_capabilities_that_its_keeper_keeps(machine):
+    write_tree(machine.workspace, REPOSITORY)
+    code = """
+import ctypes
+libc, sets = ctypes.CDLL(None), (ctypes.c_uint32 * 6)(1)
+libc.capget((ctypes.c_uint32 * 2)(0x20080522, 0), sets), sum(sets), libc.prctl(39, 0, 0, 0, 0), libc.prctl(21, 0, 0, 0, 0)
+"""
+    with machine.sandbox(workspace=machine.workspace) as box:
+        for where, session in each_interpreter(box):
+            assert value_of(session.execute(code)) == [0, 0, 1, 2], where
+
+
+def test_the_config_stays_guarded_in_a_session_when_the_host_replaces_it(machine):
+    write_tree(machine.workspace, REPOSITORY)
+    config, attack = machine.workspace / ".git/config", "open('.git/config', 'a').write('planted')"
+    with machine.sandbox(workspace=machine.workspace) as box:
+        for where, session in each_interpreter(box):
+            value_of(session.execute("pass"))
+            write_tree(machine.workspace, {".git/config.lock": f"# {where}"})
+            machine.hand_over()
+            config.with_suffix(".lock").replace(config)
+            result = session.execute(f"print(open('.git/config').read())\n{attack}")
+            assert (result.output, result.error_kind, config.read_text()) == (f"# {where}\n", "exception", f"# {where}")
+    assert unconfined(machine, attack).returncode == 0
+
+
+def test_a_session_cannot_make_git_look_elsewhere(machine):
+    write_tree(machine.workspace, REPOSITORY)
+    with machine.sandbox(workspace=machine.workspace) as box:
+        for where, session in each_interpreter(box):
+            assert "commondir" in session.execute("open('.git/commondir', 'w').close()").error, where
+            assert not (machine.workspace / ".git/commondir").exists(), where
 
 
 def test_what_a_script_writes_belongs_to_the_user(machine):
