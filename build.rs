@@ -12,7 +12,7 @@ fn main() {
     let (target, folder) = (variable("TARGET"), PathBuf::from(variable("OUT_DIR")).join("keeper"));
     let status = Command::new(variable("CARGO"))
         .args(["rustc", "--package", "toolcell-keeper", "--lib", "--crate-type", "cdylib", "--profile", "keeper"])
-        .args(["--locked", "--target", &target, "--target-dir"])
+        .args(["--features", "dlmalloc", "--locked", "--target", &target, "--target-dir"])
         .arg(&folder)
         // Lints and a fuzzer's instrumentation are meant for the outer build.
         .env_remove("RUSTC_WORKSPACE_WRAPPER")

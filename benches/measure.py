@@ -7,6 +7,7 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 #: The pause before each run, as between an agent's turns.
 PAUSE_SECONDS = 0.02
@@ -34,6 +35,10 @@ def timed(work: Callable[[], str], expected: str, per: int = 1) -> Sample:
         return seconds / per
 
     return sample
+
+
+def printing(run: Callable[[str], str], code: str, expected: str = "1", per: int = 1) -> Sample:
+    return timed(partial(run, code), expected, per)
 
 
 def compare(title: str, contenders: dict[str, Sample], runs: int, warm_up: int = 3) -> dict[str, Timing]:
@@ -79,3 +84,11 @@ class Targets:
     def _report(self, what: str, measured: float, target: str, is_met: bool) -> None:
         self.missed += not is_met
         print(f"  {'met   ' if is_met else 'MISSED'} {what}: {measured:.2f} (target: {target})", flush=True)
+
+
+WORKLOADS: dict[str, Callable[[Targets], None]] = {}
+
+
+def workload(function: Callable[[Targets], None]) -> Callable[[Targets], None]:
+    WORKLOADS[function.__name__] = function
+    return function

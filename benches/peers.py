@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from toolcell import Sandbox
+from toolcell import Sandbox, Session
 
 #: Runs a script in a fresh sandbox, and returns what it printed.
 Run = Callable[[str], str]
@@ -41,7 +41,7 @@ def server_of(box: Sandbox) -> int:
     return int(vars(box._link.connection.server)["pid"])
 
 
-def output_of(box: Sandbox, code: str, **options: Any) -> str:
+def output_of(box: Sandbox | Session, code: str, **options: Any) -> str:
     result = box.execute(code, **options)
     if result.status != "success" or result.isolation == "none":
         raise RuntimeError(f"toolcell: {result}")
@@ -65,6 +65,19 @@ def monty() -> Iterator[Run]:
         return str(printed.output)
 
     with pydantic_monty.Monty() as pool:
+        yield run
+
+
+@contextlib.contextmanager
+def monty_session() -> Iterator[Run]:
+    import pydantic_monty
+
+    def run(code: str) -> str:
+        printed = pydantic_monty.CollectString()
+        session.feed_run(code, print_callback=printed)
+        return str(printed.output)
+
+    with pydantic_monty.Monty() as pool, pool.checkout() as session:
         yield run
 
 

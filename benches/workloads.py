@@ -1,35 +1,23 @@
-"""The workloads and their targets. `benches/run [NAME...]` runs them all, or the named ones."""
+"""The workloads of fresh runs and tool calls, and their targets."""
 
 from __future__ import annotations
 
 import os
-import platform
 import sys
-import sysconfig
 import tempfile
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import peers
-from measure import Sample, Targets, compare, timed
+import serving
+from measure import Sample, Targets, compare, printing, timed, workload
 from toolcell import Sandbox
 
 IMPORTS = "import json, re, collections\n"
 # Hermes offers only its own tools' names.
 HERMES_TOOL = "from hermes_tools import read_file\ndef noop(*_): return read_file('a')\n"
-WORKLOADS: dict[str, Callable[[Targets], None]] = {}
-
-
-def workload(function: Callable[[Targets], None]) -> Callable[[Targets], None]:
-    WORKLOADS[function.__name__] = function
-    return function
-
-
-def printing(run: peers.Run, code: str, expected: str = "1", per: int = 1) -> Sample:
-    return timed(partial(run, code), expected, per)
 
 
 @workload
@@ -215,8 +203,7 @@ def cpu(targets: Targets) -> None:
 
 @workload
 def cold(targets: Targets) -> None:
-    command = [f"{sysconfig.get_path('scripts')}/toolcell", "run", "--python", sys.executable, "-c"]
-    command[0] = os.environ.get("TOOLCELL_BIN", command[0])
+    command = [serving.BINARY, "run", "--python", sys.executable, "-c"]
     runs = {
         "python -c": peers.python,
         "toolcell": lambda code: peers.command_output([*command, code]),
@@ -226,22 +213,3 @@ def cold(targets: Targets) -> None:
         "toolcell run -c 'print(1)' from cold", {name: printing(run, "print(1)") for name, run in runs.items()}, 200
     )
     targets.at_most("times python -c", timings["toolcell"].p50 / timings["python -c"].p50, 2)
-
-
-def main(names: list[str]) -> int:
-    if unknown := [name for name in names if name not in WORKLOADS]:
-        sys.exit(f"there is no workload {unknown[0]}; there are {', '.join(WORKLOADS)}")
-    with Sandbox() as box:
-        tier = box.execute("").isolation
-    print(f"CPython {platform.python_version()}, Linux {platform.release()}, {os.cpu_count()} cores, the {tier} tier")
-    targets, started = Targets(), time.monotonic()
-    with tempfile.TemporaryDirectory() as home:
-        peers.configure_hermes(Path(home))
-        for name in names or WORKLOADS:
-            WORKLOADS[name](targets)
-    print(f"\n{targets.missed} targets missed, in {time.monotonic() - started:.0f} s")
-    return int(targets.missed > 0)
-
-
-if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))

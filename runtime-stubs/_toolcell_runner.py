@@ -64,9 +64,10 @@ class Shortcut:
         import types
 
         self.sample_stub = marshal.dumps(compile(_SAMPLE_STUB, "hermes_tools.py", "exec"))
-        self.flush_c_streams: Callable[[], object] = functools.partial(libc.fflush, None)
+        self._flush_c_streams = functools.partial(libc.fflush, None)
         self.rename: Callable[[bytes], object] = functools.partial(libc.prctl, _PR_SET_NAME)
         self.checkpoint: Callable[[bool], bool] = keeper.toolcell_checkpoint
+        self.hibernate: Callable[[], None] = keeper.toolcell_hibernate
         self._usage = resource.getrusage
         self._has_preloads = has_preloads
         self._module_count = len(_modules)
@@ -91,10 +92,14 @@ class Shortcut:
             _modules["logging"].shutdown()
         # A daemon thread may still be using the script's globals.
         is_finished = not _thread._count() and self._release(run) and flush()
-        # Only a module that is not the template's own can have written through C's streams.
-        if is_finished and (self._has_preloads or len(_modules) > self._module_count + run.has_stub):
-            self.flush_c_streams()
+        if is_finished:
+            self.flush_c_streams(run)
         return is_finished
+
+    def flush_c_streams(self, run: "Run") -> None:
+        # Only a module that is not the template's own can have written through them.
+        if self._has_preloads or len(_modules) > self._module_count + run.has_stub:
+            self._flush_c_streams()
 
     def _release(self, run: "Run") -> bool:
         """Finalises the script's objects, such as temporary files. False if one that needs it is left."""
@@ -141,11 +146,10 @@ class Run:
 
     def clear_outcome(self) -> None:
         self.exit_code, self.cause, self.error, self.value, self.value_is_json = 0, b"none", b"", b"", b"false"
-        self.defines_code = False
 
-    def await_go(self) -> None:
+    def await_files(self, source: bytes, has_failed: bool = False) -> None:
         """While the script was compiled, the server has been writing its files."""
-        if not self.is_rehearsal:
+        if not has_failed and not self.is_rehearsal:
             os.read(CONTROL, 1)
 
     def complete(self, script: "Coroutine[Any, Any, Any]") -> None:
@@ -162,8 +166,7 @@ class Run:
                     else compile(source, self.path, "exec", _TOP_LEVEL_AWAIT, True)
                 )
             finally:
-                self.await_go()
-            self.defines_code = type(code) in map(type, code.co_consts)
+                self.await_files(source)
             if prelude:
                 exec(prelude, self._scope)
             if code.co_flags & _COROUTINE:
@@ -184,6 +187,7 @@ class Run:
         except BaseException as error:
             import _toolcell_outcome
 
+            self.await_files(source, has_failed=True)
             self.exit_code = 130 if isinstance(error, KeyboardInterrupt) else 1
             if isinstance(error, OutOfTime):
                 self.error = _encode(_toolcell_outcome.where(error, self.path))

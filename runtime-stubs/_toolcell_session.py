@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import _thread
 import contextlib
+import linecache
 import os
 import random
+import re
 import resource
 import sys
 import warnings
@@ -22,7 +24,8 @@ if TYPE_CHECKING:
     from typing import Any, NoReturn
 
 _STREAMS = {"stdin": (0, "r"), "stdout": (1, "w"), "stderr": (2, "w")}
-_WNOWAIT_ANY = os.WEXITED | os.WNOHANG | os.WNOWAIT
+_ANY_WITHOUT_REAPING = os.WEXITED | os.WNOHANG | os.WNOWAIT
+_MAY_NEED_ITS_FILE = re.compile(rb"def|class|lambda|import|__file__").search
 
 
 class Session(runner.Run):
@@ -37,49 +40,75 @@ class Session(runner.Run):
 
     def serve(self) -> NoReturn:
         runner.on_interrupt(_interrupt)
-        os.write(runner.CONTROL, b"%d\n" % os.getpid())
+        self._greet()
         orders: dict[bytes, Callable[..., None]] = {
             b"run": self._run,
+            b"place": self._adopt,
             b"checkpoint": self._checkpoint,
+            b"hibernate": self._hibernate,
             b"end": self._end,
         }
         while True:
-            name, *fields = runner.receive()
+            self._threads, self._cpu = _thread._count(), resource.getrusage(resource.RUSAGE_SELF)
+            name, fields = runner.receive()
             if self._is_woken:
                 self._is_woken = False
                 self._shortcut.rename(b"python")
             orders[name](*fields)
 
-    def _run(self, source: bytes, name: bytes, wants_value: bool, has_stdin: bool, *place: bytes) -> None:
-        self._adopt(source, *place)
-        if has_stdin or self._had_stdin or getattr(sys.__stdin__, "closed", True):
+    def _greet(self) -> None:
+        self._process, self._children = os.getpid(), resource.getrusage(resource.RUSAGE_CHILDREN)
+        os.write(runner.CONTROL, b"%d\n" % self._process)
+
+    def _run(self, source: bytes, number: bytes, wants_value: bool, has_stdin: bool, mentions_tools: bool) -> None:
+        """Each object that this touches is a cache miss for a run that comes after a pause."""
+        if mentions_tools and "hermes_tools" not in sys.modules:
+            runner.load_stub(compile(self._stub, "hermes_tools.py", "exec", dont_inherit=True), self._private)
+        if has_stdin or self._had_stdin:
             _renew_stream("stdin")
-        self._had_stdin = has_stdin
-        self.clear_outcome()
-        self.path = self._scope["__file__"] = f"{self._private}/{name.decode()}"
-        sys.argv[:] = [self.path]
-        process, threads, cpu_before = os.getpid(), _thread._count(), _usage()[0]
-
-        # An interrupt may come while the end of the script is being described.
-        with contextlib.suppress(runner.OutOfTime):
+            self._had_stdin = has_stdin
+        self.path = self._scope["__file__"] = f"{self._private}/script-{number.decode()}.py"
+        sys.argv = [self.path]
+        try:  # noqa: SIM105
             self.execute(source, wants_value)
+        except runner.OutOfTime:
+            pass  # It came while the script's end was being described.
 
-        if os.getpid() != process:
+        if os.getpid() != self._process:
             sys.exit(self.exit_code)
         if "matplotlib.pyplot" in sys.modules:
             outcome.save_figures(f"{self._private}/{self._out.decode()}", replace=True)
         runner.flush()
-        self._shortcut.flush_c_streams()
-        cpu, peak = _usage()
-        has_company = bool(_thread._count()) or _has_children()
-        account = (self.exit_code, (cpu - cpu_before) * 1e6, peak, has_company, _thread._count() > threads)
-        runner.write(runner.CONTROL, self.report(b"null,[%d,%de-6,%d,%d,%d]" % account))
-        # A later traceback can quote only a script that has left a function or a class behind.
-        if not self.defines_code:
-            with contextlib.suppress(OSError):
-                os.unlink(self.path)
+        self._shortcut.flush_c_streams(self)
+        runner.write(runner.CONTROL, self.report(self._account()))
+        self.clear_outcome()
+        linecache.cache.pop(self.path, None)
+        # `exit()` closes it.
+        self._had_stdin |= getattr(sys.__stdin__, "closed", True)
 
-    def _adopt(self, source: bytes, out: bytes, token: bytes, stub: bytes) -> None:
+    def _account(self) -> bytes:
+        own, children = resource.getrusage(resource.RUSAGE_SELF), resource.getrusage(resource.RUSAGE_CHILDREN)
+        cpu, threads = own[0] + own[1] - self._cpu[0] - self._cpu[1], _thread._count()
+        cpu += children[0] + children[1] - self._children[0] - self._children[1]
+        self._children = children
+        try:
+            os.waitid(os.P_ALL, 0, _ANY_WITHOUT_REAPING)
+            has_company = True
+        except ChildProcessError:
+            has_company = threads > 0
+        account = (self.exit_code, cpu * 1e6, max(own[2], children[2]), has_company, threads > self._threads)
+        return b"null,[%d,%de-6,%d,%d,%d]" % account
+
+    def await_files(self, source: bytes, has_failed: bool = False) -> None:
+        """Tracebacks, `inspect` and multiprocessing read the script's file. A few plain statements are spared it."""
+        if has_failed or _MAY_NEED_ITS_FILE(source):
+            with contextlib.suppress(OSError), open(self.path, "xb", 0) as file:
+                file.write(source)
+        else:
+            # For a warning that quotes it.
+            linecache.cache[self.path] = (source.decode,)
+
+    def _adopt(self, out: bytes, token: bytes, stub: bytes) -> None:
         """Takes on what differs from the last run: in a fork, after a timeout, or with another grant."""
         if out != self._out:
             self._out = out
@@ -89,7 +118,7 @@ class Session(runner.Run):
         if token != self._token:
             self._token = token
             channels.change_token(token.decode())
-        if stub and stub != self._stub:
+        if stub != self._stub:
             self._stub = stub
             sys.modules.pop("hermes_tools", None)
             # Forks share the file, so it is replaced whole.
@@ -97,11 +126,6 @@ class Session(runner.Run):
                 with open(staged := f"{self._private}/lib/.{os.getpid()}", "wb") as file:
                     file.write(stub)
                 os.replace(staged, f"{self._private}/lib/hermes_tools.py")
-        if "hermes_tools" not in sys.modules and b"hermes_tools" in source:
-            runner.load_stub(compile(self._stub, "hermes_tools.py", "exec", dont_inherit=True), self._private)
-
-    def await_go(self) -> None:
-        pass
 
     def complete(self, script: Coroutine[Any, Any, Any]) -> None:
         """One loop serves every run, so that tasks and clients last too."""
@@ -126,7 +150,7 @@ class Session(runner.Run):
         """Returns in this process, and later also in a copy that the server has woken."""
         # Or each copy would write what is in their buffers again.
         runner.flush_files(list(self._scope.values()))
-        has_threads = os.stat("/proc/self/task").st_nlink > 3
+        has_threads = _has_threads()
         if has_threads:
             # Only a real fork leaves the locks that other threads hold in order.
             try:
@@ -155,7 +179,11 @@ class Session(runner.Run):
         if has_threads:
             _renew_stream("stdout")
             _renew_stream("stderr")
-        os.write(runner.CONTROL, b"%d\n" % os.getpid())
+        self._greet()
+
+    def _hibernate(self) -> None:
+        if not _has_threads():
+            self._shortcut.hibernate()
 
     def _end(self, is_last: bool) -> None:
         runner.flush_open_files()
@@ -170,6 +198,11 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
     if runner.is_in_script(frame):
         runner.flush()
         raise runner.OutOfTime
+
+
+def _has_threads() -> bool:
+    """Of any kind, a native library's too."""
+    return os.stat("/proc/self/task").st_nlink > 3
 
 
 def _fork() -> int:
@@ -193,16 +226,3 @@ def _renew_stream(name: str) -> None:
         setattr(sys, f"__{name}__", new)
         if name == "stdin" or getattr(sys, name) is old:
             setattr(sys, name, new)
-
-
-def _usage() -> tuple[float, int]:
-    own, children = resource.getrusage(resource.RUSAGE_SELF), resource.getrusage(resource.RUSAGE_CHILDREN)
-    return own[0] + own[1] + children[0] + children[1], max(own[2], children[2])
-
-
-def _has_children() -> bool:
-    try:
-        os.waitid(os.P_ALL, 0, _WNOWAIT_ANY)
-    except ChildProcessError:
-        return False
-    return True

@@ -84,6 +84,7 @@ def _load_keeper() -> ctypes.PyDLL:
     keeper = ctypes.PyDLL(f"/proc/self/fd/{library}")
     os.close(library)
     keeper.toolcell_checkpoint.argtypes, keeper.toolcell_checkpoint.restype = [ctypes.c_bool], ctypes.c_bool
+    keeper.toolcell_hibernate.restype = None
     return keeper
 
 

@@ -9,7 +9,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::{FileType, Mode, OFlags, SeekFrom};
 use rustix::net::{AddressFamily, SocketType};
 
-use crate::{CONTROL_FD, sys, wire};
+use crate::{CONTROL_FD, pages, sys, wire};
 
 /// The keeper spares a process of this name when it ends an interpreter.
 pub(crate) const NAME: &std::ffi::CStr = c"cell-checkpoint";
@@ -29,6 +29,7 @@ pub unsafe extern "C" fn toolcell_checkpoint(as_sibling: bool) -> bool {
     let control = unsafe { BorrowedFd::borrow_raw(CONTROL_FD) };
     let Some([server]) = wire::receive_descriptors(control) else { return false };
     let Ok((settled, settling)) = io::pipe() else { return false };
+    let in_use = if as_sibling { pages::in_use() } else { Vec::new() };
     let signals = sys::block_signals(true);
     // SAFETY: the caller's promise.
     let is_copy = matches!(unsafe { sys::fork_with(if as_sibling { libc::CLONE_PARENT } else { 0 }) }, Ok(None));
@@ -38,6 +39,7 @@ pub unsafe extern "C" fn toolcell_checkpoint(as_sibling: bool) -> bool {
     } else {
         drop(settling);
         let _ = rustix::io::read(settled, &mut [0]);
+        pages::unshare(&in_use);
     }
     sys::restore_signals(&signals);
     is_copy

@@ -16,6 +16,7 @@ mod leftovers;
 mod member;
 mod mounts;
 mod orders;
+mod pages;
 mod plan;
 mod supervisor;
 mod sys;
@@ -30,3 +31,8 @@ pub use plan::*;
 pub use sys::landlock_abi;
 pub use template::confine_template;
 pub use tree::is_beneath;
+
+/// In a template, libc's heap is the interpreter's. Using its gaps would copy a page for each allocation.
+#[cfg(feature = "dlmalloc")]
+#[global_allocator]
+static HEAP: dlmalloc::GlobalDlmalloc = dlmalloc::GlobalDlmalloc;

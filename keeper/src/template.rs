@@ -1,6 +1,7 @@
 //! A template: a warm interpreter that only ever forks cells.
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
@@ -10,7 +11,7 @@ use rustix::process::Signal;
 use rustix::thread::UnshareFlags;
 
 use crate::cell::{self, CellFds, User};
-use crate::{CONTROL_FD, Filter, Tier, mounts, sys, wire};
+use crate::{CONTROL_FD, Filter, Tier, mounts, pages, sys, wire};
 
 /// Arranges for `command` to start as a template, with `control` at [`CONTROL_FD`].
 ///
@@ -57,6 +58,7 @@ pub unsafe extern "C" fn toolcell_fork_cells() {
     // SAFETY: the caller's promise.
     let server = unsafe { BorrowedFd::borrow_raw(CONTROL_FD) };
     sys::set_disposition(libc::SIGCHLD, libc::SIG_IGN);
+    fill_gaps();
     use_huge_pages();
     while let Ok(Some((tier, fds))) = wire::receive_into::<Tier>(server, &mut [0]) {
         let Some(fds) = CellFds::from_received(fds) else { continue };
@@ -68,16 +70,41 @@ pub unsafe extern "C" fn toolcell_fork_cells() {
     sys::exit(0)
 }
 
+/// Uses up the small gaps in Python's heap and in libc's, so that a cell's new objects lie together and
+/// cost it fewer pages of its own.
+fn fill_gaps() {
+    type Allocate = unsafe extern "C" fn(usize) -> *mut libc::c_void;
+    const MAX_GAPS: usize = 50_000;
+    /// Blocks that follow each other for this long are in no small gap.
+    const STRETCH: usize = 3000;
+    // SAFETY: that is the function's type. The caller holds the interpreter's lock, which it needs.
+    let objects: Option<Allocate> =
+        unsafe { std::mem::transmute(libc::dlsym(libc::RTLD_DEFAULT, c"PyObject_Malloc".as_ptr())) };
+    for (allocate, sizes) in
+        objects.map(|objects| (objects, 16..=512)).into_iter().chain([(libc::malloc as Allocate, 24..=1032)])
+    {
+        for size in sizes.step_by(16) {
+            let (mut last, mut stretch) = (0, 0);
+            for _ in 0..MAX_GAPS {
+                // SAFETY: the block is never used or freed.
+                let address = std::hint::black_box(unsafe { allocate(size) }) as usize;
+                stretch = if address.wrapping_sub(last) <= size + 8 { stretch + size } else { 0 };
+                last = address;
+                if stretch >= STRETCH {
+                    break;
+                }
+            }
+        }
+    }
+}
+
 /// Moves the heap into huge pages where the kernel can (Linux 6.1). A fork then copies, and an exit
 /// frees, a few page table entries and not thousands. A write still copies only one small page.
 fn use_huge_pages() {
     const HUGE_PAGE: usize = 2 << 20;
     const MADV_COLLAPSE: libc::c_int = 25;
-    let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
-    for fields in maps.lines().map(|line| line.split_whitespace().collect::<Vec<_>>()) {
-        let ([range, "rw-p", _, _, "0"] | [range, "rw-p", _, _, "0", "[heap]"]) = fields[..] else { continue };
-        let mut bounds = range.split('-').filter_map(|address| usize::from_str_radix(address, 16).ok());
-        let (Some(start), Some(end)) = (bounds.next(), bounds.next()) else { continue };
+    for (Range { start, end }, _) in pages::mappings().into_iter().filter(|(_, name)| ["", "[heap]"].contains(&&**name))
+    {
         for page in (start.next_multiple_of(HUGE_PAGE)..end - end % HUGE_PAGE).step_by(HUGE_PAGE) {
             // SAFETY: it changes how the memory is mapped, and not what it holds.
             unsafe { libc::madvise(page as *mut _, HUGE_PAGE, MADV_COLLAPSE) };

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::{MappedMutexGuard, MutexGuard, OwnedSemaphorePermit};
+use tokio::sync::{MappedMutexGuard, MutexGuard, Notify, OwnedSemaphorePermit};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use toolcell_keeper::private;
@@ -18,6 +18,10 @@ use crate::sandbox::Limits;
 use crate::tools::files::transfer::{self, Files};
 use crate::util::random_hex;
 use crate::{Error, ErrorKind, Result};
+
+/// With more sessions than this, one that has not been used for `DROWSY` hibernates.
+const CROWD: usize = 32;
+const DROWSY: Duration = Duration::from_secs(1);
 
 pub struct SessionOptions {
     pub owner: Owner,
@@ -57,6 +61,7 @@ pub struct Session {
     /// Its runs and forks take turns at this. `None` once it has ended.
     member: tokio::sync::Mutex<Option<Member>>,
     pub(super) last_used: Mutex<Instant>,
+    is_used: Notify,
     /// Its place in the table, or why it has ended.
     standing: Mutex<Result<OwnedSemaphorePermit>>,
     pub(super) ended: CancellationToken,
@@ -116,12 +121,13 @@ impl Session {
             out,
             member: Some(member).into(),
             last_used: Mutex::new(Instant::now()),
+            is_used: Notify::new(),
             standing: Mutex::new(Ok(place)),
             ended: CancellationToken::new(),
         });
         session.engine.sessions.add(session.clone());
         session.rest();
-        tokio::spawn(session.clone().expire());
+        tokio::spawn(session.clone().tend());
         session
     }
 
@@ -175,21 +181,39 @@ impl Session {
         self.release().await
     }
 
-    async fn expire(self: Arc<Self>) {
+    /// Looks after it while it is not in use.
+    async fn tend(self: Arc<Self>) {
         let idle = self.family.idle;
-        let wait = async {
+        let tend = async {
             loop {
-                let due = *self.last_used.lock() + idle;
-                tokio::time::sleep_until(due).await;
-                let _not_in_use = self.member.lock().await;
-                if self.last_used.lock().elapsed() >= idle {
-                    return self.end(format!("the session expired after {} s without use", idle.as_secs_f64()));
+                let used = *self.last_used.lock();
+                let Some(mut slot) = self.stays_unused(used, DROWSY.min(idle)).await else { continue };
+                if let Some(member) = slot.as_mut().filter(|member| !member.has_company)
+                    && self.engine.sessions.len() > CROWD
+                {
+                    member.hibernate().await;
+                }
+                let used_again = self.is_used.notified();
+                drop(slot);
+                tokio::select! {
+                    biased;
+                    () = used_again => {}
+                    unused = self.stays_unused(used, idle) => if unused.is_some() {
+                        return self.end(format!("the session expired after {} s without use", idle.as_secs_f64()));
+                    }
                 }
             }
         };
-        if self.ended.run_until_cancelled(wait).await.is_some() {
+        if self.ended.run_until_cancelled(tend).await.is_some() {
             self.release().await;
         }
+    }
+
+    /// Waits until `time` after it was `used`, and if it has not been since, keeps others from using it.
+    async fn stays_unused(&self, used: Instant, time: Duration) -> Option<MutexGuard<'_, Option<Member>>> {
+        tokio::time::sleep_until(used + time).await;
+        let slot = self.member.lock().await;
+        (*self.last_used.lock() == used).then_some(slot)
     }
 
     /// Ends it because its interpreter cannot be had back.
@@ -240,6 +264,7 @@ impl Session {
     /// Notes that it was used, and takes its next checkpoint once the answer is on its way.
     pub(super) fn rest(self: &Arc<Self>) {
         *self.last_used.lock() = Instant::now();
+        self.is_used.notify_waiters();
         if self.family.checkpoints {
             let session = self.clone();
             tokio::spawn(async move {

@@ -78,7 +78,7 @@ impl Session {
             member.take_checkpoint();
         }
         let script = (&run.request.script, family.last_number.fetch_add(1, Relaxed) + 1);
-        let order = (member.prepare(cell, script, &self.out, &run.request.allowlist.stub, run.broker.clone()))
+        let order = (member.prepare(script, &self.out, &run.request.allowlist.stub, run.broker.clone()))
             .context("hand the script to its session")?;
 
         let Member { keeper, ends, process, has_company, .. } = member;

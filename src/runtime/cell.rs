@@ -18,6 +18,7 @@ use toolcell_keeper::{Access, CellFds, View, private};
 use super::ends::read_line;
 use super::factory::Factory;
 use super::marshal::Marshal;
+use super::source::{may_end_in_value, mentions_tools};
 use super::startup::last_words;
 use super::{Ends, Keeper, Mode};
 use crate::Result;
@@ -137,7 +138,6 @@ impl Cell {
             self.ends.orders.write_all(&Marshal::message(Vec::new())).await?;
             return read_line(&mut self.ends.reports).await.map(drop);
         };
-        let mentions_tools = |source: &[u8]| memchr::memmem::find(source, b"hermes_tools").is_some();
         let compiled_stub = match mentions_tools(&script.source) || mentions_tools(script.prelude.as_bytes()) {
             true => self.compile(stub).await?,
             false => Bytes::new(),
@@ -150,7 +150,7 @@ impl Cell {
             Marshal::Bytes(&script.source),
             Marshal::text(&path),
             Marshal::Tuple(script.arguments.iter().map(Marshal::text).collect()),
-            Marshal::Bool(script.wants_value && super::source::may_end_in_value(&script.source)),
+            Marshal::Bool(script.wants_value && may_end_in_value(&script.source)),
             Marshal::Bool(script.wants_value),
             Marshal::Bytes(&compiled_stub),
             Marshal::text(&script.prelude),
@@ -192,8 +192,8 @@ impl Cell {
 }
 
 impl Enclosure {
-    /// A new file in the private folder. Once a script has run, `name` must have no folder in it.
-    pub(super) fn create(&self, name: &str) -> io::Result<File> {
+    /// Only for use before a script runs, while the private folder is as the keeper made it.
+    fn create(&self, name: &str) -> io::Result<File> {
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
         Ok(rustix::fs::openat(&self.private, name, flags, rustix::fs::Mode::from_raw_mode(0o600))?.into())
     }

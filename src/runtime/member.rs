@@ -3,17 +3,19 @@
 //! A checkpoint is a sleeping copy of the interpreter. Waking one makes a fork if the interpreter is
 //! still there, and restores it if not.
 
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
 use toolcell_keeper::wire::{self, Order};
 
 use super::ends::read_line;
 use super::marshal::Marshal;
+use super::source::{may_end_in_value, mentions_tools};
+use super::startup::pollable;
 use super::{Cell, Enclosure, Ends, Keeper, Script};
 use crate::Result;
 use crate::broker::Broker;
@@ -36,7 +38,7 @@ pub struct Member {
     pub has_changed: bool,
     checkpoint: Option<OwnedFd>,
     seat: Arc<Seat>,
-    /// The stub that it was sent last.
+    /// The stub that it was sent last, with its seat's token.
     stub: Option<Arc<Stub>>,
     pub process: Process,
 }
@@ -94,7 +96,7 @@ impl Member {
         let take = |control| {
             let (ours, theirs) = wire::pair()?;
             // It has read all earlier orders, so there is room for this one.
-            rustix::io::write(control, &Marshal::message(vec![Marshal::text("checkpoint")]))?;
+            rustix::io::write(control, &order("checkpoint", Vec::new()))?;
             wire::send_descriptors(control, &[theirs.as_fd()]).map(|()| ours)
         };
         (self.checkpoint, self.has_changed) = (take(self.ends.orders.as_fd()).ok(), false);
@@ -118,10 +120,20 @@ impl Member {
         Ok(Member::new(followed, ends, cell.link.new_seat()))
     }
 
-    /// Readies the script numbered `number`, and returns the order that starts it. `out` is its folder for artifacts.
+    /// Gives its checkpoint up, and has it compress the memory that is its own until its next order.
+    pub async fn hibernate(&mut self) {
+        self.has_changed = true;
+        // The pages that they share become its own once the checkpoint is gone.
+        if let Some(mut checkpoint) = self.checkpoint.take().and_then(|socket| pollable(socket).ok()) {
+            let _ = checkpoint.shutdown().await;
+            let _ = timeout(END_PATIENCE, checkpoint.read(&mut [0])).await;
+        }
+        let _ = rustix::io::write(&self.ends.orders, &order("hibernate", Vec::new()));
+    }
+
+    /// Readies the script numbered `number`, and returns the orders that start it. `out` is its folder for artifacts.
     pub fn prepare(
         &mut self,
-        cell: &Enclosure,
         (script, number): (&Script, u64),
         out: &str,
         stub: &Arc<Stub>,
@@ -130,31 +142,27 @@ impl Member {
         self.ends.set_stdin(&script.stdin)?;
         self.seat.attach(broker);
         self.has_changed = true;
-        let name = format!("script-{number}.py");
-        // Only tracebacks need it, and a script must be able to run to free a full scratch space.
-        let _ = cell.create(&name).and_then(|mut file| file.write_all(&script.source));
-        let is_new_stub = self.stub.replace(stub.clone()).is_none_or(|sent| !Arc::ptr_eq(&sent, stub));
-        Ok(Marshal::message(vec![
-            Marshal::text("run"),
-            Marshal::Bytes(&script.source),
-            Marshal::text(&name),
-            Marshal::Bool(super::source::may_end_in_value(&script.source)),
-            Marshal::Bool(!script.stdin.is_empty()),
-            Marshal::text(out),
-            Marshal::text(self.seat.token()),
-            Marshal::text(if is_new_stub { &*stub.source } else { "" }),
-        ]))
+        let mut orders = Vec::new();
+        if self.stub.replace(stub.clone()).is_none_or(|sent| !Arc::ptr_eq(&sent, stub)) {
+            orders = order("place", [out, self.seat.token(), &stub.source].map(Marshal::text).into());
+        }
+        let flags = [may_end_in_value(&script.source), !script.stdin.is_empty(), mentions_tools(&script.source)];
+        let number = number.to_string();
+        let fields =
+            [Marshal::Bytes(&script.source), Marshal::text(&number)].into_iter().chain(flags.map(Marshal::Bool));
+        orders.extend(order("run", fields.collect()));
+        Ok(orders)
     }
 
     /// Leaves the calls that a stopped run had queued with that run's closed broker.
     pub fn change_seat(&mut self, cell: &Enclosure) {
-        self.seat = cell.link.new_seat();
+        (self.seat, self.stub) = (cell.link.new_seat(), None);
     }
 
     /// Lets it flush its files, and if it `is_last` in its cell, run its exit handlers and finalisers too.
     pub async fn end(mut self, is_last: bool) {
         self.checkpoint = None;
-        let order = Marshal::message(vec![Marshal::text("end"), Marshal::Bool(is_last)]);
+        let order = order("end", vec![Marshal::Bool(is_last)]);
         let end = async {
             let _ = self.ends.orders.write_all(&order).await;
             self.keeper.ending().await
@@ -163,4 +171,8 @@ impl Member {
             let _ = timeout(KILL_PATIENCE, self.keeper.stop()).await;
         }
     }
+}
+
+fn order<'a>(name: &'a str, fields: Vec<Marshal<'a>>) -> Vec<u8> {
+    Marshal::message(vec![Marshal::text(name), Marshal::Tuple(fields)])
 }

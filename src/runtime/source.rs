@@ -28,6 +28,10 @@ pub fn source_of_text(text: String) -> Bytes {
     source.into()
 }
 
+pub fn mentions_tools(source: &[u8]) -> bool {
+    memchr::memmem::find(source, b"hermes_tools").is_some()
+}
+
 /// Whether the script's last statement may be an expression with a value. Capturing one takes the
 /// runner a detour through Python's syntax tree, so it is spared where the answer is plainly no.
 pub fn may_end_in_value(source: &[u8]) -> bool {
