@@ -157,13 +157,13 @@ class Run:
 
         asyncio.run(script)
 
-    def execute(self, source: bytes, wants_value: bool, prelude: bytes = b"") -> None:
+    def execute(self, source: bytes, wants_value: bool, prelude: bytes = b"", flags: int = _TOP_LEVEL_AWAIT) -> None:
         try:
             try:
                 code = (
                     _compile_for_value(source, self.path)
                     if wants_value
-                    else compile(source, self.path, "exec", _TOP_LEVEL_AWAIT, True)
+                    else compile(source, self.path, "exec", flags, True)
                 )
             finally:
                 self.await_files(source)
@@ -282,7 +282,7 @@ def serve(shortcut: "Shortcut | None", names: "list[str]") -> "NoReturn":
         compiled = marshal.dumps(compile(order[0], "hermes_tools.py", "exec", dont_inherit=True))
         write(CONTROL, b"%d\n%b" % (len(compiled), compiled))
         order = receive()
-    source, path, arguments, wants_value, wants_figures, compiled_stub, prelude = order
+    source, path, arguments, wants_value, wants_figures, compiled_stub, refuses_await, prelude = order
     if path:
         run = Run(os.fsdecode(path))
         sys.argv[0] = run.path
@@ -293,7 +293,7 @@ def serve(shortcut: "Shortcut | None", names: "list[str]") -> "NoReturn":
         load_stub(marshal.loads(compiled_stub), private)
         run.has_stub = True
 
-    run.execute(source, wants_value, prelude)
+    run.execute(source, wants_value, prelude, 0 if refuses_await else _TOP_LEVEL_AWAIT)
 
     if os.getpid() != process:
         sys.exit(run.exit_code)

@@ -80,8 +80,7 @@ impl Keeper {
             }
             Order::Interrupt => return member.signal(INTERRUPT),
             Order::Measure => {
-                let since = member.watched_since.map_or(0.0, |then| then.waiting);
-                Report::Waited((tree::times(member.pid).waiting - since).max(0.0))
+                Report::Waited(tree::times(member.pid).waited_since(member.watched_since.unwrap_or_default()))
             }
             Order::Resume => {
                 member.earlier = member.descendants().into_iter().collect();

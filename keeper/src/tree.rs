@@ -54,11 +54,27 @@ pub fn is_beneath(mut id: i32, keeper: i32) -> bool {
 }
 
 /// In seconds.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Times {
     pub cpu: f64,
-    /// Ready to run, with no processor free.
-    pub waiting: f64,
+    /// The part of that which threads that are still there have had.
+    living_cpu: f64,
+    /// How long those have been ready to run, with no processor free.
+    waiting: f64,
+}
+
+impl Times {
+    /// The kernel forgets how long a thread that has ended waited. It is taken to have fared as the
+    /// others did, or as the machine's load suggests for a new process, which starts at the back.
+    pub(crate) fn waited_since(self, then: Times) -> f64 {
+        let load = fs::read_to_string("/proc/loadavg").unwrap_or_default();
+        let runnable: f64 = load.split([' ', '/']).nth(3).and_then(|count| count.parse().ok()).unwrap_or(0.0);
+        let cores = rustix::thread::sched_getaffinity(None).map_or(1, |cores| cores.count());
+        // The keeper is one of them.
+        let by_load = 2.0 * ((runnable - 1.0) / f64::from(cores) - 1.0);
+        let ended_cpu = ((self.cpu - self.living_cpu) - (then.cpu - then.living_cpu)).max(0.0);
+        (self.waiting - then.waiting + ended_cpu * by_load.max(self.waiting / self.living_cpu.max(1e-3))).max(0.0)
+    }
 }
 
 /// The times of a process and its descendants, past and present.
@@ -77,8 +93,7 @@ pub(crate) fn times(top: i32) -> Times {
             }
         }
     }
-    // The kernel forgets how long a thread that has ended waited. It will have fared as the others did.
-    Times { cpu, waiting: if living_cpu > 0.0 { waiting * (cpu / living_cpu).max(1.0) } else { 0.0 } }
+    Times { cpu, living_cpu, waiting }
 }
 
 pub(crate) struct Memory {

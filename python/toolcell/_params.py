@@ -23,13 +23,23 @@ def absolute(path: Path | None) -> str | None:
     return None if path is None else os.path.join(os.getcwd(), os.fspath(path) or os.devnull)
 
 
-def params(code: str | None = None, **given: Any) -> bytes:
+def params(**given: Any) -> bytes:
     """What is None is left out."""
-    fields = [] if code is None else [b'"code":' + encode_basestring(code).encode("utf-8", "backslashreplace")]
+    return b"{%b}" % _fields(given)[1:]
+
+
+def run_params(code: str, timeout: float | None, stdin: str, on_event: object, **given: Any) -> bytes:
+    if timeout is not None or stdin or on_event:
+        given.update(timeout=timeout, stdin=stdin or None, stream=True if on_event else None)
+    return b'{"code":%b%b}' % (encode_basestring(code).encode("utf-8", "backslashreplace"), _fields(given))
+
+
+def _fields(given: dict[str, Any]) -> bytes:
+    fields = b""
     for name, value in given.items():
         if value is not None:
-            fields.append(b'"%b":%b' % (name.encode(), encode(_FORMS[name](value) if name in _FORMS else value)))
-    return b"{%b}" % b",".join(fields)
+            fields += b',"%b":%b' % (name.encode(), encode(_FORMS[name](value) if name in _FORMS else value))
+    return fields
 
 
 def _files(files: Files) -> dict[str, object]:

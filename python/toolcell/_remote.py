@@ -46,6 +46,8 @@ class Remote:
             raise RefusedError(f"{url} refused the connection: {_reason(error)}") from None
         except (OSError, WebSocketException) as error:
             raise RefusedError(f"could not reach {url}: {error}") from error
+        assert self._socket.response
+        self._limit = int(self._socket.response.headers.get("toolcell-message-bytes", 1 << 30))
 
     def read(self, _size: int) -> bytes:
         try:
@@ -58,7 +60,8 @@ class Remote:
     def write(self, lines: bytes) -> bool:
         try:
             for line in lines.splitlines():
-                self._socket.send(line, text=True)
+                # The start of a line that is too long gets the server's own error. The whole could end the connection.
+                self._socket.send(line[: self._limit + 1], text=len(line) <= self._limit)
         except ConnectionClosed:
             return False
         return True

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from toolcell._connection import Connection, Request, UndeliveredError
 from toolcell._dispatch import Approve, Dispatcher, RunCalls
 from toolcell._errors import RefusedError
-from toolcell._params import Files, Path, absolute, params, several
+from toolcell._params import Files, Path, absolute, params, run_params, several
 from toolcell._result import Result, result_of
 from toolcell._server import Server
 from toolcell._session import Opening, Session
@@ -36,12 +36,12 @@ _live: weakref.WeakSet[_Link] = weakref.WeakSet()
 class _Link:
     """A running server, and what answers its calls."""
 
-    def __init__(self, server: Server | Remote, dispatcher: Dispatcher, source: str | None) -> None:
+    def __init__(self, server: Server | Remote, dispatcher: Dispatcher, terms: dict[str, Any]) -> None:
         self.connection, self.dispatcher = Connection(server), dispatcher
         self.is_inherited = False
         self.greeting = Request()
         specs = [tool.spec() for tool in dispatcher.tools.values()]
-        asked = params(tools=specs, source=source, approvals=dispatcher.approve is not None)
+        asked = params(tools=specs, approvals=dispatcher.approve is not None, **terms)
         self.connection.start(b"initialize", asked, self.greeting)
         _live.add(self)
 
@@ -130,8 +130,7 @@ class _Base:
         }
         flags = [(name, value) for name, values in options.items() for value in values if value is not None]
         self._reach: Callable[[], Server | Remote]
-        # What a server of its own is started with, each request asks of a shared one.
-        self._timeout, self._allow = None, None
+        self._terms: dict[str, Any] = {"source": source}
         if url is None:
             flags += [] if python else [("python", sys.executable)]
             self._reach = functools.partial(Server, [f"--{name}={value}" for name, value in flags])
@@ -142,8 +141,8 @@ class _Base:
             if theirs := [name for name, value in flags if (name, value) not in own]:
                 raise ValueError(f"{theirs[0].replace('-', '_')} is the server's to choose, and cannot go with url")
             self._reach = functools.partial(Remote, url, token or os.environ.get("TOOLCELL_TOKEN", ""), ssl_context)
-            self._timeout, self._allow = timeout, [*built_ins, *self._tools] if built_ins else None
-        self._approve, self._source, self._one_at_a_time = approve, source, max_concurrency == 1
+            self._terms.update(timeout=timeout, built_ins=built_ins or None)
+        self._approve, self._one_at_a_time = approve, max_concurrency == 1
         self._lock = threading.Lock()
         self._is_closed = False
         self._link = self._start()
@@ -154,7 +153,7 @@ class _Base:
 
     def _start(self) -> _Link:
         link = _Link(
-            self._reach(), Dispatcher(self._tools, self._approve, one_at_a_time=self._one_at_a_time), self._source
+            self._reach(), Dispatcher(self._tools, self._approve, one_at_a_time=self._one_at_a_time), self._terms
         )
         self._finalizer = weakref.finalize(self, link.close)
         return link
@@ -174,13 +173,6 @@ class _Base:
     def _is_connected(self) -> bool:
         link = self._link
         return not (self._is_closed or link.is_inherited) and link.connection.server.is_running()
-
-    def _run_params(self, code: str, timeout: float | None, stdin: str, on_event: object, **given: Any) -> bytes:
-        timeout = self._timeout if timeout is None else timeout
-        return params(code, timeout=timeout, stdin=stdin or None, stream=on_event and True, **given)
-
-    def _grant(self, allow: Iterable[str] | None) -> Iterable[str] | None:
-        return self._allow if allow is None else allow
 
     def _close(self) -> None:
         with self._lock:
@@ -218,12 +210,12 @@ class Sandbox(_Base):
         `files` are written to the workspace first. `on_event` gets its output and tool calls as they happen.
         A script that fails is a result. `ToolcellError` means that toolcell could not run it.
         """
-        asked = self._run_params(
+        asked = run_params(
             code,
             timeout,
             stdin,
             on_event,
-            allow=self._grant(allow),
+            allow=allow,
             workspace=workspace,
             files=files,
             memory_mb=memory_mb,
@@ -242,7 +234,7 @@ class Sandbox(_Base):
     ) -> Session:
         """Open a session, whose variables last from one run to the next."""
         asked = params(
-            allow=self._grant(allow),
+            allow=allow,
             workspace=workspace,
             files=files,
             checkpoints=checkpoints,
@@ -252,7 +244,7 @@ class Sandbox(_Base):
 
     def tool_definition(self, *, allow: Iterable[str] | None = None) -> dict[str, Any]:
         """`execute_code`, described for a model: its `name`, `description` and `input_schema`."""
-        return dict(self._request(b"describe", params(allow=self._grant(allow))))
+        return dict(self._request(b"describe", params(allow=allow)))
 
     def close(self) -> None:
         """End the runs in progress, and the server."""
@@ -310,12 +302,12 @@ class AsyncSandbox(_Base):
         trace_id: str | None = None,
     ) -> Result:
         """As `Sandbox.execute`. Cancelling it ends the run."""
-        asked = self._run_params(
+        asked = run_params(
             code,
             timeout,
             stdin,
             on_event,
-            allow=self._grant(allow),
+            allow=allow,
             workspace=workspace,
             files=files,
             memory_mb=memory_mb,
@@ -334,7 +326,7 @@ class AsyncSandbox(_Base):
     ) -> Opening:
         """As `Sandbox.session`. Await it, or use it in `async with`."""
         asked = params(
-            allow=self._grant(allow),
+            allow=allow,
             workspace=workspace,
             files=files,
             checkpoints=checkpoints,
@@ -344,7 +336,7 @@ class AsyncSandbox(_Base):
 
     async def tool_definition(self, *, allow: Iterable[str] | None = None) -> dict[str, Any]:
         """As `Sandbox.tool_definition`."""
-        return dict(await self._request(b"describe", params(allow=self._grant(allow))))
+        return dict(await self._request(b"describe", params(allow=allow)))
 
     async def close(self) -> None:
         """End the runs in progress, and the server."""

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Generator, Iterable
 from typing import TYPE_CHECKING, Any
 
 from toolcell._errors import SessionEndedError
-from toolcell._params import Files, params
+from toolcell._params import Files, params, run_params
 from toolcell._result import Result, result_of
 
 if TYPE_CHECKING:
@@ -32,9 +32,7 @@ class Session:
         trace_id: str | None = None,
     ) -> Result:
         """As `Sandbox.execute`. The result's `variables` says what became of them."""
-        asked = self._box._run_params(
-            code, timeout, stdin, on_event, session=self.id, allow=allow, files=files, trace_id=trace_id
-        )
+        asked = run_params(code, timeout, stdin, on_event, session=self.id, allow=allow, files=files, trace_id=trace_id)
         return result_of(self._box._request(b"execute", asked, on_event))
 
     def fork(self) -> Session:
@@ -87,9 +85,7 @@ class AsyncSession:
         on_event: OnEvent | None = None,
         trace_id: str | None = None,
     ) -> Result:
-        asked = self._box._run_params(
-            code, timeout, stdin, on_event, session=self.id, allow=allow, files=files, trace_id=trace_id
-        )
+        asked = run_params(code, timeout, stdin, on_event, session=self.id, allow=allow, files=files, trace_id=trace_id)
         return result_of(await self._box._request(b"execute", asked, on_event))
 
     def fork(self) -> Opening:

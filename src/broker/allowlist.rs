@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 use globset::GlobSet;
 use jsonschema::Validator;
 use parking_lot::RwLock;
+use serde_json::Value;
 
 use super::arguments;
 use crate::stub::{self, Stub, ToolSpec};
@@ -45,10 +46,8 @@ impl Tool {
     }
 
     fn validator(&self) -> std::result::Result<&Validator, String> {
-        // Offline, so that a schema cannot make the server fetch a reference.
-        let compile = || jsonschema::options().offline().build(&self.spec.input_schema);
-        let compiled =
-            self.validator.get_or_init(|| compile().map_err(|error| format!("its input_schema is not valid: {error}")));
+        let explain = |error| format!("its input_schema is not valid: {error}");
+        let compiled = self.validator.get_or_init(|| compile(&self.spec.input_schema).map_err(explain));
         compiled.as_ref().map_err(Clone::clone)
     }
 
@@ -62,6 +61,15 @@ impl Tool {
             }
         })
     }
+}
+
+/// Offline, so that a schema cannot make the server fetch a reference.
+fn compile(schema: &Value) -> std::result::Result<Validator, String> {
+    jsonschema::options().offline().build(schema).map_err(|error| error.to_string())
+}
+
+pub fn is_schema(schema: &Value) -> bool {
+    compile(schema).is_ok()
 }
 
 pub struct Allowlist {

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use serde_json::value::RawValue;
 use tokio_util::sync::CancellationToken;
 
-pub use self::allowlist::{Allowlist, Narrowing, Source, Tool, not_granted};
+pub use self::allowlist::{Allowlist, Narrowing, Source, Tool, is_schema, not_granted};
 pub use self::audit::AuditLog;
 use self::audit::Record;
 use crate::rpc::Handler;

@@ -20,8 +20,7 @@ pub struct Config {
 
 #[derive(Deserialize)]
 struct File {
-    #[serde(default)]
-    users: BTreeMap<String, String>,
+    users: Option<Value>,
     #[serde(flatten)]
     options: BTreeMap<String, Value>,
 }
@@ -70,5 +69,10 @@ pub fn parse(text: &str, folder: &Path) -> Result<Config> {
             arguments.push([OsString::from(format!("--{name}=")), value].into_iter().collect());
         }
     }
-    Ok(Config { arguments, users: users.into_iter().collect() })
+    // Nor the value, which serde's own message would quote.
+    let users: Option<BTreeMap<_, _>> = users
+        .map(Value::try_into)
+        .transpose()
+        .map_err(|_| Error::invalid("users must be a table of names, each with its token in quotes"))?;
+    Ok(Config { arguments, users: users.into_iter().flatten().collect() })
 }

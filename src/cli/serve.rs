@@ -88,6 +88,8 @@ pub async fn serve(mut arguments: Arguments) -> Result<u8> {
     let mut open_files = rustix::process::getrlimit(Resource::Nofile);
     open_files.current = open_files.maximum;
     let _ = rustix::process::setrlimit(Resource::Nofile, open_files);
+    // One that an earlier server left must not be taken for this one's.
+    let _ = arguments.ready_file.as_ref().map(std::fs::remove_file);
     let orphaned = CancellationToken::new();
     if arguments.exit_with_parent {
         watch_parent(orphaned.clone()).context("watch the parent process")?;
@@ -107,9 +109,9 @@ pub async fn serve(mut arguments: Arguments) -> Result<u8> {
         return listen(arguments, config, orphaned).await.map(|()| 0);
     }
     let (engine, stop) = (Arc::new(Engine::start(config).await?), told_to_stop()?);
-    let served = crate::server::stdio::serve(engine.clone(), orphaned.run_until_cancelled(stop).map(drop)).await;
+    crate::server::stdio::serve(engine.clone(), orphaned.run_until_cancelled(stop).map(drop)).await;
     engine.shut_down().await;
-    served.map(|()| 0)
+    Ok(0)
 }
 
 async fn listen(arguments: Arguments, config: Config, orphaned: CancellationToken) -> Result<()> {
@@ -127,11 +129,10 @@ async fn listen(arguments: Arguments, config: Config, orphaned: CancellationToke
     let tls = tls_cert.zip(tls_key).map(|(certificates, key)| tls(&certificates, &key)).transpose()?;
     let scheme = if tls.is_some() { "https" } else { "http" };
     let server = Server::bind(address, tls, arguments.client_timeout)?;
-    // One that an earlier server left must not be taken for this one's.
-    let _ = ready_file.as_ref().map(std::fs::remove_file);
 
     let (engine, address, stop) = (Arc::new(Engine::start(config).await?), server.address()?, told_to_stop()?);
     let serve = async {
+        ready_file.iter().try_for_each(|path| engine.check_hidden(path))?;
         let ready = ready_file.as_deref().map(|path| announce(path, address.port(), &token)).transpose()?;
         let url = format!("{scheme}://{address}");
         tracing::info!(target: "toolcell::server", url, isolation = engine.policy.tier.name(), "listening");
@@ -147,7 +148,8 @@ async fn listen(arguments: Arguments, config: Config, orphaned: CancellationToke
             let told_again = async { told_to_stop()?.map(Result::Ok).await };
             orphaned.run_until_cancelled(tokio::time::timeout(arguments.drain_timeout, told_again)).await;
         };
-        server.serve(engine.clone(), access, drain, abort).await
+        server.serve(engine.clone(), access, drain, abort).await;
+        Ok(())
     };
     let served = serve.await;
     engine.shut_down().await;

@@ -6,12 +6,12 @@ use serde_json::json;
 
 use super::Engine;
 use crate::broker::Allowlist;
-use crate::sandbox::{Tier, WorkspaceAccess};
+use crate::sandbox::{Limits, Tier, WorkspaceAccess};
 use crate::stub::ToolSpec;
 
 impl Engine {
-    pub fn describe(&self, allowlist: &Allowlist, is_for_session: bool) -> ToolSpec {
-        let (profile, limits) = (&self.policy.profile, self.limits());
+    pub fn describe(&self, allowlist: &Allowlist, limits: &Limits, is_for_session: bool) -> ToolSpec {
+        let profile = &self.policy.profile;
         let mut text = format!(
             "Run a Python {} script. You get back what it prints and its last expression's value, so filter and \
              summarise in the script. {}\n\n",

@@ -24,7 +24,7 @@ use self::metrics::Metrics;
 pub use self::output::Streams;
 use self::queue::Turn;
 pub use self::queue::{Party, Queue, Refusal, Ticket};
-pub use self::request::{Folder, Request, new_trace_id};
+pub use self::request::{Folder, Request, Stopwatch, new_trace_id};
 pub use self::result::{Artifact, FailureKind, RunResult, Status, Truncated, Variables};
 use self::run::Run;
 pub use self::session::{Session, SessionOptions};
@@ -154,6 +154,11 @@ impl Engine {
 
     pub fn interpreter(&self) -> Arc<Interpreter> {
         self.runtime.interpreter()
+    }
+
+    /// As `Policy::check_hidden`.
+    pub fn check_hidden(&self, path: &Path) -> Result<()> {
+        self.policy.check_hidden(&self.policy.snapshot(&self.interpreter().folders, self.workspace.as_deref())?, path)
     }
 
     /// Runs a script in a new cell. An error means that the script did not start.

@@ -2,8 +2,9 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::{Script, Streams};
@@ -30,6 +31,8 @@ pub struct Request {
     pub caller: Option<Arc<dyn Provider>>,
     /// At most the profile's.
     pub timeout_seconds: Option<f64>,
+    /// The time on it does not count against that, as long as the profile's is not up.
+    pub spared: Option<Arc<Stopwatch>>,
     /// At most the profile's. Not for a session, whose runs share their memory.
     pub memory_mb: Option<u64>,
     /// Whether the output is the script's answer to a program, and so is kept up to the size of a message.
@@ -46,6 +49,21 @@ pub struct Request {
     pub cancel: CancellationToken,
 }
 
+#[derive(Default)]
+pub struct Stopwatch(Mutex<(Duration, Option<Instant>)>);
+
+impl Stopwatch {
+    pub fn set_running(&self, is_running: bool) {
+        let total = self.total();
+        *self.0.lock() = (total, is_running.then(Instant::now));
+    }
+
+    pub fn total(&self) -> Duration {
+        let (before, since) = *self.0.lock();
+        before + since.map_or(Duration::ZERO, |since| since.elapsed())
+    }
+}
+
 pub fn new_trace_id() -> String {
     format!("{:032x}", fastrand::u128(1..))
 }
@@ -57,6 +75,7 @@ impl Request {
             allowlist,
             caller: None,
             timeout_seconds: None,
+            spared: None,
             memory_mb: None,
             output_is_message: false,
             folder: Folder::Usual,
@@ -95,8 +114,8 @@ impl Request {
                 "the script is larger than the profile's message_mb, file_mb or scratch_mb allows",
             ));
         }
-        transfer::check_names(self.files.iter().map(|(name, _)| name.as_str()))?;
-        transfer::check_names(self.fetch.iter().map(String::as_str))?;
+        transfer::check_names("files", self.files.iter().map(|(name, _)| name.as_str()))?;
+        transfer::check_names("fetch_files", self.fetch.iter().map(String::as_str))?;
         limits.check().map(|()| limits)
     }
 }

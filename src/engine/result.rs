@@ -6,6 +6,7 @@ use utoipa::ToSchema;
 
 use super::Engine;
 use super::verdict::Verdict;
+use crate::Result;
 use crate::rpc::Transport;
 use crate::tools::files::transfer::Files;
 
@@ -35,7 +36,7 @@ pub struct RunResult {
     pub variables: Option<Variables>,
     /// The files that the request asked for.
     #[serde(skip)]
-    pub fetched: Files,
+    pub fetched: Result<Files>,
 }
 
 impl RunResult {
@@ -61,7 +62,7 @@ impl RunResult {
             transport: engine.transport,
             trace_id,
             variables: None,
-            fetched: Vec::new(),
+            fetched: Ok(Vec::new()),
         }
     }
 }

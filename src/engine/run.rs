@@ -72,7 +72,7 @@ impl<'a> Run<'a> {
         manner: Manner<'_>,
         conclude: impl FnOnce(Outcome) -> F,
     ) -> Attended {
-        let Run { request, limits, broker, workspace, turn, started, .. } = self;
+        let Run { engine, request, limits, broker, workspace, turn, started, .. } = self;
         let Manner { order, is_final, on_long_run, overflow } = manner;
         let Ends { orders, reports, stdout, stderr, .. } = ends;
         let kept_bytes = (limits.output_kb << 10) as usize;
@@ -107,8 +107,10 @@ impl<'a> Run<'a> {
             orders.write_all(order).await.ok()?;
             read_report(reports, kept_bytes).await
         };
+        let spared = || request.spared.as_ref().map_or(Duration::ZERO, |spared| spared.total());
+        let timeout = || (limits.time() + spared()).min(engine.limits().time());
         let supervise = async {
-            let watch = Watch { keeper, broker, cancel, turn, timeout: limits.time(), is_final, on_long_run };
+            let watch = Watch { keeper, broker, cancel, turn, timeout: &timeout, is_final, on_long_run };
             let outcome = watch.supervise(report).await;
             broker.abandon();
             workspace.close();
@@ -181,7 +183,7 @@ impl<'a> Run<'a> {
 
         let mut result = self.result(attended, cell, private::OUT);
         result.fetched =
-            transfer::get(&cell.workspace, std::mem::take(&mut self.request.fetch), self.artifact_bytes()).await?;
+            transfer::get(&cell.workspace, std::mem::take(&mut self.request.fetch), self.artifact_bytes()).await;
         if is_throw_away {
             result.discarded.extend(leftovers::discarded(&cell.workspace.root));
         }

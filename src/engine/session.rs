@@ -1,7 +1,7 @@
 //! A session's life: open, fork, reset, narrow, expire, close. `session_run.rs` has its runs.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -12,7 +12,8 @@ use toolcell_keeper::private;
 
 use super::queue::Ticket;
 use super::{Engine, Folder, Owner, leftovers};
-use crate::broker::{Allowlist, Narrowing};
+use crate::broker::{Allowlist, Narrowing, not_granted};
+use crate::error::Context;
 use crate::runtime::{Enclosure, Member, Offer, RESULT_HEAD_START};
 use crate::sandbox::Limits;
 use crate::tools::files::transfer::{self, Files};
@@ -44,6 +45,8 @@ pub(super) struct Family {
     pub checkpoints: bool,
     pub narrowing: Arc<Narrowing>,
     allowlist: Mutex<Arc<Allowlist>>,
+    /// Whether a run has brought tools of its own.
+    pub has_other_tools: AtomicBool,
     source: Option<String>,
     idle: Duration,
     /// The last number that was given to a script or a fork.
@@ -72,14 +75,14 @@ impl Engine {
         let SessionOptions { owner, source, allowlist, is_narrowed, folder, files, checkpoints, idle_seconds } =
             options;
         let ceiling = self.sessions.idle;
-        let idle = idle_seconds.map_or(Ok(ceiling), Limits::timeout)?;
+        let idle = idle_seconds.map_or(Ok(ceiling), |seconds| Limits::timeout(seconds).blame("idle_timeout"))?;
         if idle > ceiling {
             return Err(Error::invalid(format_args!(
                 "idle_timeout is above this server's {} s; raise that with --session-idle",
                 ceiling.as_secs_f64()
             )));
         }
-        transfer::check_names(files.iter().map(|(name, _)| name.as_str()))?;
+        transfer::check_names("files", files.iter().map(|(name, _)| name.as_str()))?;
         let (place, workspace) = (self.sessions.reserve()?, self.workspace_for(&folder)?);
         let _turn = ticket.turn().await;
         let (cell, member) =
@@ -97,6 +100,7 @@ impl Engine {
             allowlist: Mutex::new(allowlist),
             source,
             idle,
+            has_other_tools: false.into(),
             last_number: 0.into(),
             open: 0.into(),
         };
@@ -142,8 +146,14 @@ impl Session {
     /// Takes away every tool but these, from its forks and from its runs in progress too.
     pub fn narrow(&self, allow: &[String]) -> Result<()> {
         let mut allowlist = self.family.allowlist.lock();
-        *allowlist = allowlist.narrowed(allow)?;
-        self.family.narrowing.narrow(allow);
+        let Family { narrowing, has_other_tools, .. } = &*self.family;
+        let may_be_granted =
+            |name: &str| allowlist.get(name).is_some() || has_other_tools.load(Relaxed) && narrowing.admits(name);
+        if let Some(name) = allow.iter().find(|name| !may_be_granted(name)) {
+            return Err(not_granted(name));
+        }
+        narrowing.narrow(allow);
+        *allowlist = allowlist.filtered(|name| narrowing.admits(name))?;
         Ok(())
     }
 

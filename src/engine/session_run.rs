@@ -47,6 +47,10 @@ impl Session {
         if request.memory_mb.is_some() {
             return Err(Error::invalid("memory_mb cannot be set for one run of a session"));
         }
+        let usual = self.allowlist();
+        if !Arc::ptr_eq(&usual, &request.allowlist) && request.allowlist.names().any(|name| usual.get(name).is_none()) {
+            self.family.has_other_tools.store(true, Relaxed);
+        }
         let wait = async { Result::Ok((self.member().await?, self.engine.turn(ticket).await)) };
         let Some(waited) = request.cancel.run_until_cancelled(wait).await else {
             return Ok(RunResult {

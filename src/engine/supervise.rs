@@ -40,7 +40,8 @@ pub struct Watch<'a> {
     pub broker: &'a Broker,
     pub cancel: &'a CancellationToken,
     pub turn: &'a mut Turn,
-    pub timeout: Duration,
+    /// It may grow while the run goes on.
+    pub timeout: &'a (dyn Fn() -> Duration + Sync),
     /// Whether a report is the end of the run. If not, the keeper's account is awaited.
     pub is_final: fn(&Report) -> bool,
     /// Called once the run has proved to be no short one.
@@ -63,7 +64,7 @@ impl Watch<'_> {
         let Watch { keeper, broker, cancel, turn, timeout, is_final, on_long_run } = self;
         let (mut outcome, mut report, mut has_reported) = (Outcome::default(), pin!(report), false);
         let (started, contention_before) = (Instant::now(), turn.contention());
-        let deadline = started + timeout;
+        let mut deadline = started + timeout();
         // The seconds that other runs have kept this one from a processor, which are not held against it.
         let mut credit = 0.0;
         let (mut next, mut timer) = (Step::Watch, pin!(sleep_until(deadline.min(started + UNWATCHED))));
@@ -111,6 +112,10 @@ impl Watch<'_> {
                         Step::MakeWay => {
                             turn.make_way();
                             (true, Step::Deadline, deadline)
+                        }
+                        Step::Deadline if (started + timeout()).duration_since(deadline).as_secs_f64() > LEAST_CREDIT_SECONDS => {
+                            deadline = started + timeout();
+                            (true, Step::Deadline, deadline + Duration::from_secs_f64(credit))
                         }
                         Step::Deadline if turn.contention() - contention_before > credit + LEAST_CREDIT_SECONDS => {
                             later(Order::Measure, Step::TimeOut)

@@ -34,8 +34,10 @@ pub fn verdict(
     let with_detail = |headline: String| if said.is_empty() { headline } else { format!("{headline}\n{said}") };
     let (status, exit_code, mut failure) = match (stop, ending) {
         (Some(Stop::Timeout), _) => {
-            let headline =
-                format!("run stopped at its {} s time limit; raise it with --timeout", limits.timeout_seconds);
+            let seconds = limits.timeout_seconds;
+            let setting =
+                if seconds < policy.profile.limits.timeout_seconds { "the request's timeout" } else { "--timeout" };
+            let headline = format!("run stopped at its {seconds} s time limit; raise it with {setting}");
             (Status::Timeout, TIMEOUT_EXIT_CODE, Some((FailureKind::Timeout, with_detail(headline))))
         }
         (Some(Stop::Cancelled), _) => (
@@ -100,7 +102,9 @@ fn limit_hit(ending: &Ending, cause: Cause, policy: &Policy, limits: &Limits) ->
         |limit: String, key| Some((FailureKind::Limit, format!("{limit}; raise it with {key} in the profile")));
     match cause {
         Cause::Memory => {
-            Some((FailureKind::Memory, format!("{memory_mb} MiB memory limit; raise it with --memory-mb")))
+            let setting =
+                if memory_mb < policy.profile.limits.memory_mb { "the request's memory_mb" } else { "--memory-mb" };
+            Some((FailureKind::Memory, format!("{memory_mb} MiB memory limit; raise it with {setting}")))
         }
         Cause::Tasks => in_profile(format!("limit of {processes} processes and threads"), "processes"),
         Cause::FileSize => in_profile(format!("{file_mb} MiB file size limit"), "file_mb"),

@@ -43,6 +43,8 @@ pub struct Script {
     pub stdin: Bytes,
     /// Whether to report the last expression's value and the open figures.
     pub wants_value: bool,
+    /// Whether a top-level `await` is a syntax error, as it is to `python`.
+    pub refuses_await: bool,
     /// Python that defines names for it.
     pub prelude: String,
 }
@@ -153,6 +155,7 @@ impl Cell {
             Marshal::Bool(script.wants_value && may_end_in_value(&script.source)),
             Marshal::Bool(script.wants_value),
             Marshal::Bytes(&compiled_stub),
+            Marshal::Bool(script.refuses_await),
             Marshal::text(&script.prelude),
         ]);
         // First, since a warning from the compiler quotes it.

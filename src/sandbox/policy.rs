@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use parking_lot::Mutex;
 use toolcell_keeper::{Filter, Limits, Listener, Plan, Tier, View, Watched, private};
 
-use super::view::{Grants, InterpreterFolders, PRIVATE, Snapshot};
-use super::{Cgroups, Enforcement, Profile, WorkspaceAccess, seccomp};
+use super::view::{Grants, InterpreterFolders, PRIVATE, Snapshot, cannot_hide};
+use super::{Cgroups, Enforcement, Profile, WorkspaceAccess, paths, seccomp};
 use crate::util::random_hex;
 use crate::{Error, Result};
 
@@ -113,6 +113,15 @@ impl Policy {
 
     pub fn snapshot(&self, interpreter: &InterpreterFolders, workspace: Option<&Path>) -> Result<Snapshot> {
         self.grants.snapshot(self.tier, interpreter, workspace)
+    }
+
+    /// Whether scripts can still run once a hidden file has come to exist at `path`.
+    pub fn check_hidden(&self, snapshot: &Snapshot, path: &Path) -> Result<()> {
+        let found = std::path::absolute(path).and_then(|path| paths::resolve(&path));
+        match found.is_ok_and(|found| self.tier == Tier::Landlock && snapshot.view.access(&found.real).is_some()) {
+            true => Err(cannot_hide(path)),
+            false => Ok(()),
+        }
     }
 
     /// The plan for one cell that is forked from a template.

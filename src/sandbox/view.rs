@@ -120,22 +120,20 @@ impl Grants {
                 builder.show_source(source);
             }
         }
+        let awaited = std::mem::take(&mut builder.awaited);
         let view = builder.finish();
         if let (Tier::Landlock, Some((hidden, _))) =
             (tier, view.entries.iter().find(|(_, access)| *access == Access::Hidden))
         {
-            return Err(Error::invalid(format_args!(
-                "{} must stay unreadable, and the landlock tier cannot hide a part of an opened folder; \
-                 open a folder that does not hold it, or unlock the namespaces tier (see `toolcell doctor`)",
-                hidden.display()
-            )));
+            return Err(cannot_hide(hidden));
         }
         let changeable = view
             .entries
             .iter()
             .map(|(path, _)| path)
             .filter(|path| opened.iter().any(|(tree, _)| path.starts_with(tree)));
-        let identities = changeable.chain(&view.absent).map(|path| (path.clone(), Identity::of(path))).collect();
+        let identities =
+            changeable.chain(&view.absent).chain(&awaited).map(|path| (path.clone(), Identity::of(path))).collect();
         Ok(Snapshot { view: Arc::new(view), identities, consulted: repositories.consulted })
     }
 }
@@ -168,6 +166,14 @@ impl Identity {
     fn of(path: &Path) -> Option<Self> {
         path.symlink_metadata().ok().map(|found| Identity(found.dev(), found.ino(), found.created().ok()))
     }
+}
+
+pub(super) fn cannot_hide(path: &Path) -> Error {
+    Error::invalid(format_args!(
+        "{} must stay unreadable, and the landlock tier cannot hide a part of an opened folder; \
+         open a folder that does not hold it, or unlock the namespaces tier (see `toolcell doctor`)",
+        path.display()
+    ))
 }
 
 fn existing(path: &Path) -> std::io::Result<Resolved> {
@@ -216,6 +222,8 @@ struct Builder {
     links: BTreeMap<PathBuf, PathBuf>,
     absent: Vec<PathBuf>,
     listable: Vec<PathBuf>,
+    /// What will have to be hidden, should it come to exist.
+    awaited: Vec<PathBuf>,
 }
 
 impl Builder {
@@ -273,8 +281,10 @@ impl Builder {
         if self.entries.contains_key(&found.real) {
             return Ok(());
         }
-        if found.exists && self.access(&found.real).is_some() {
-            self.entries.insert(found.real.clone(), Access::Hidden);
+        match self.access(&found.real) {
+            Some(_) if found.exists => drop(self.entries.insert(found.real.clone(), Access::Hidden)),
+            Some(_) => self.awaited.push(found.real.clone()),
+            None => {}
         }
         self.guard(found);
         Ok(())

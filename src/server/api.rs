@@ -40,11 +40,9 @@ pub struct Execute {
     /// The kind of client, which decides the toolsets that it may have. A session has its own.
     pub source: Option<String>,
     /// Whether the caller can be asked to approve a call.
-    #[serde(default)]
-    pub approvals: bool,
+    pub approvals: Option<bool>,
     /// Whether to send events while the script runs.
-    #[serde(default)]
-    pub stream: bool,
+    pub stream: Option<bool>,
     pub trace_id: Option<String>,
     #[schema(ignore)]
     pub session: Option<String>,
@@ -109,12 +107,12 @@ impl Execute {
             Some(session) => grants.in_session(session, tools.as_deref(), allow)?,
         };
         let mut request = Request::new(script(code, stdin), allowlist);
-        (request.timeout_seconds, request.memory_mb) = (timeout, memory_mb);
+        (request.timeout_seconds, request.memory_mb) = (timeout.or(Some(grants.limits.timeout_seconds)), memory_mb);
         (request.files, request.folder) = (decode_files(files)?, folder(workspace, reach)?);
         if let Some(trace_id) = trace_id {
             request.trace_id = checked_trace_id(trace_id.as_bytes())?;
         }
-        request.limits(grants.engine.limits()).map(|_| request)
+        request.limits(&grants.limits).map(|_| request)
     }
 }
 
@@ -176,10 +174,10 @@ pub fn checked_trace_id(id: &[u8]) -> Result<String> {
     }
 }
 
-/// A JSON object, with an error that names the field. No text at all is an empty object.
+/// A JSON object, with an error that names the field. No text at all, or null, is an empty object.
 pub fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
     let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json).trim_ascii_start();
-    let json = if json.is_empty() { b"{}" } else { json };
+    let json = if json.is_empty() || json.trim_ascii_end() == b"null" { b"{}" } else { json };
     if !json.starts_with(b"{") {
         return Err(Error::invalid("the request must be a JSON object"));
     }

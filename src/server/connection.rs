@@ -26,9 +26,10 @@ const METHODS: &str = "the methods are execute, cancel, describe, initialize, se
 #[serde(deny_unknown_fields)]
 struct Initialize {
     tools: Option<Box<RawValue>>,
+    built_ins: Option<Vec<String>>,
+    timeout: Option<f64>,
     source: Option<String>,
-    #[serde(default)]
-    approvals: bool,
+    approvals: Option<bool>,
 }
 
 #[derive(Deserialize)]
@@ -85,12 +86,12 @@ impl Connection {
         party: Party,
         reach: Reach,
         cancel: CancellationToken,
-    ) -> Result<(Self, mpsc::UnboundedReceiver<Outgoing>)> {
-        let ((peer, unsent), grants, requests) = (Peer::new(), Grants::new(engine, None)?, TaskTracker::new());
-        Ok((
+    ) -> (Self, mpsc::UnboundedReceiver<Outgoing>) {
+        let ((peer, unsent), grants, requests) = (Peer::new(), Grants::new(engine), TaskTracker::new());
+        (
             Connection { grants, peer, party, reach, trace_id: None, source: None, approves: false, requests, cancel },
             unsent,
-        ))
+        )
     }
 
     pub fn receive(&mut self, frame: &Frame) {
@@ -197,9 +198,12 @@ impl Connection {
         self.session(&parse::<Named>(params)?.session)
     }
 
-    fn initialize(&mut self, Initialize { tools, source, approvals }: Initialize) -> Result<serde_json::Value> {
-        self.grants = Grants::new(self.grants.engine.clone(), tools.as_deref())?;
-        (self.source, self.approves) = (source, approvals);
+    fn initialize(
+        &mut self,
+        Initialize { tools, built_ins, timeout, source, approvals }: Initialize,
+    ) -> Result<serde_json::Value> {
+        self.grants = Grants::chosen(self.grants.engine.clone(), tools.as_deref(), built_ins.as_deref(), timeout)?;
+        (self.source, self.approves) = (source, approvals == Some(true));
         let (engine, version) = (&self.grants.engine, env!("CARGO_PKG_VERSION"));
         Ok(json!({"version": version, "isolation": engine.policy.tier.name(), "python": engine.interpreter().version}))
     }
@@ -209,14 +213,14 @@ impl Connection {
             Some(id) => self.grants.in_session(&*self.session(id)?, tools.as_deref(), allow)?,
             None => self.grants.allowlist(tools.as_deref(), allow, self.source.clone())?,
         };
-        Ok(self.grants.engine.describe(&allowlist, session.is_some()))
+        Ok(self.grants.engine.describe(&allowlist, &self.grants.limits, session.is_some()))
     }
 
     fn execute(&mut self, id: &RawValue, mut params: Execute) -> Result<()> {
         let session = params.session.as_deref().map(|id| self.session(id)).transpose()?;
         params.source = params.source.or_else(|| self.source.clone().filter(|_| session.is_none()));
         params.trace_id = params.trace_id.or_else(|| self.trace_id.clone());
-        let (has_events, approves) = (params.stream, params.approvals || self.approves);
+        let (has_events, approves) = (params.stream == Some(true), params.approvals.unwrap_or(self.approves));
         let mut request = params.into_request(&self.grants, session.as_deref(), self.reach)?;
         let (peer, trace_id) = (self.peer.clone(), request.trace_id.clone());
         let caller = Arc::new(Caller { peer, request: id.to_owned(), trace_id, approves });

@@ -8,9 +8,11 @@ use serde_json::value::RawValue;
 
 use crate::Result;
 use crate::broker::{Allowlist, Tool};
-use crate::engine::{Engine, Session};
+use crate::engine::{Engine, Request, Script, Session};
 use crate::error::Context;
+use crate::sandbox::Limits;
 use crate::stub::ToolSpec;
+use crate::tools::Toolbox;
 
 const MAX_REMEMBERED: usize = 64;
 const MAX_REMEMBERED_BYTES: usize = 1 << 20;
@@ -20,16 +22,32 @@ type Key = (Option<String>, Option<Vec<String>>, Option<String>);
 
 pub struct Grants {
     pub engine: Arc<Engine>,
+    pub limits: Limits,
+    toolbox: Toolbox,
     /// The caller's tools, for requests that bring none.
     standing: Vec<Arc<Tool>>,
     remembered: Mutex<HashMap<Key, Arc<Allowlist>>>,
 }
 
 impl Grants {
-    pub fn new(engine: Arc<Engine>, standing: Option<&RawValue>) -> Result<Self> {
-        let standing = standing.map(own_tools).transpose()?.unwrap_or_default();
-        let grants = Grants { engine, standing, remembered: Mutex::default() };
-        grants.allowlist(None, None, None).map(|_| grants)
+    pub fn new(engine: Arc<Engine>) -> Self {
+        let (toolbox, limits) = (engine.toolbox.clone(), *engine.limits());
+        Grants { engine, limits, toolbox, standing: Vec::new(), remembered: Mutex::default() }
+    }
+
+    /// For a client that brings tools for all its requests, or wants less than the server grants.
+    pub fn chosen(
+        engine: Arc<Engine>,
+        tools: Option<&RawValue>,
+        built_ins: Option<&[String]>,
+        timeout: Option<f64>,
+    ) -> Result<Self> {
+        let mut grants = Grants::new(engine);
+        grants.standing = tools.map(own_tools).transpose()?.unwrap_or_default();
+        built_ins.map(|names| grants.toolbox.keep_built_ins(names)).transpose()?;
+        let sample = Request::new(Script::default(), grants.allowlist(None, None, None)?);
+        grants.limits = Request { timeout_seconds: timeout, ..sample }.limits(&grants.limits)?;
+        Ok(grants)
     }
 
     pub fn allowlist(
@@ -44,7 +62,7 @@ impl Grants {
         }
         let own = tools.map(own_tools).transpose()?;
         let own = own.as_ref().unwrap_or(&self.standing);
-        let allowlist = Arc::new(self.engine.toolbox.allowlist(own, key.1.as_deref(), key.2.as_deref())?);
+        let allowlist = Arc::new(self.toolbox.allowlist(own, key.1.as_deref(), key.2.as_deref())?);
         let mut remembered = self.remembered.lock();
         if remembered.len() == MAX_REMEMBERED {
             remembered.clear();

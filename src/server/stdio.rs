@@ -11,7 +11,6 @@ use tokio_util::sync::CancellationToken;
 use super::api::Reach;
 use super::connection::Connection;
 use super::message::ENVELOPE_BYTES;
-use crate::Result;
 use crate::engine::{Engine, Party};
 use crate::rpc::lines::Lines;
 use crate::rpc::socket::{MAX_BATCH, write_lines};
@@ -19,10 +18,10 @@ use crate::rpc::socket::{MAX_BATCH, write_lines};
 const PIPE_BYTES: usize = 1 << 20;
 
 /// At the end of input it lets the runs finish. If the client stops reading, or at `stop`, it cancels them.
-pub async fn serve(engine: Arc<Engine>, stop: impl Future<Output = ()>) -> Result<()> {
+pub async fn serve(engine: Arc<Engine>, stop: impl Future<Output = ()>) {
     let mut lines = Lines::new(engine.limits().message_bytes() + ENVELOPE_BYTES);
     let (mut connection, mut unsent) =
-        Connection::new(engine, Party::default(), Reach::Local, CancellationToken::new())?;
+        Connection::new(engine, Party::default(), Reach::Local, CancellationToken::new());
     let mut writing = tokio::spawn(async move {
         let (mut output, mut batch) = (output(), Vec::new());
         while unsent.recv_many(&mut batch, MAX_BATCH).await > 0
@@ -59,7 +58,6 @@ pub async fn serve(engine: Arc<Engine>, stop: impl Future<Output = ()>) -> Resul
     if can_write {
         let _ = writing.await;
     }
-    Ok(())
 }
 
 // tokio's own standard streams go through a thread, which would double the latency of a run.

@@ -27,7 +27,7 @@ pub struct ToolSpec {
     #[serde(default)]
     pub description: String,
     /// A JSON Schema for its arguments.
-    #[serde(default = "any_object")]
+    #[serde(default = "any_object", alias = "parameters", alias = "inputSchema")]
     pub input_schema: Value,
     /// Whether each call must be approved first.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]

@@ -19,6 +19,7 @@ static BUILT_INS: LazyLock<Vec<ToolSpec>> = LazyLock::new(|| {
 });
 
 /// The built-in tools that were granted, and the profile's ceiling on all tools.
+#[derive(Clone)]
 pub struct Toolbox {
     granted: Vec<Arc<Tool>>,
     admitted: Option<GlobSet>,
@@ -43,6 +44,16 @@ impl Toolbox {
         }
         let (admitted, asked) = (profile.tool_patterns()?, profile.approval_patterns()?);
         Ok(Toolbox { granted, admitted, asked, sources: profile.tools.sources.clone() })
+    }
+
+    pub fn keep_built_ins(&mut self, names: &[String]) -> Result<()> {
+        if let Some(name) = names.iter().find(|name| self.granted.iter().all(|tool| tool.spec.name != **name)) {
+            return Err(Error::invalid(format_args!(
+                "the built-in tool {name:?} is not granted by the server's --tools"
+            )));
+        }
+        self.granted.retain(|tool| names.contains(&tool.spec.name));
+        Ok(())
     }
 
     /// What is granted, by the server or as the caller's `own`, and that both the profile and `allow` admit.

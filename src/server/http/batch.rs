@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use axum::Extension;
 use axum::http::HeaderMap;
 use axum::response::Response;
-use futures_util::StreamExt;
+use futures_util::{FutureExt, StreamExt};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -51,7 +51,7 @@ struct Line {
 ///
 /// Results come as they are ready: one on each line, or with `Accept: text/event-stream` as events.
 #[utoipa::path(post, path = "/v1/batch", request_body = Batch, responses(
-    (status = OK, description = "A line for each run", content((Line = "application/x-ndjson"), (Line = "text/event-stream"))),
+    (status = OK, description = "A line for each run", content((Line = "application/x-ndjson"), ("text/event-stream"))),
 ))]
 pub(super) async fn batch(
     app: State,
@@ -66,9 +66,14 @@ pub(super) async fn batch(
     let has_shared_options = timeout.is_some() || memory_mb.is_some() || files.is_some() || allow.is_some();
     let shared = app.clone();
     let to_request = move |params: Execute| match params {
-        Execute { tools: None, session: None, trace_id: None, stream: false, approvals: false, .. } => {
-            params.into_request(&shared.grants, None, Reach::Network)
-        }
+        Execute {
+            tools: None,
+            session: None,
+            trace_id: None,
+            stream: None | Some(false),
+            approvals: None | Some(false),
+            ..
+        } => params.into_request(&shared.grants, None, Reach::Network),
         _ => Err(Error::invalid("a batch takes no tools, session, trace_id, stream or approvals for one run")),
     };
     let requests: Box<dyn Iterator<Item = Result<Request>> + Send> = match (requests, code, inputs) {
@@ -81,14 +86,19 @@ pub(super) async fn batch(
                 Ok(Request { timeout_seconds: timeout, memory_mb, files: files.clone(), ..plain })
             }))
         }
-        _ => return Err(Error::invalid("a batch has either `requests` alone, or `code` and `inputs`")),
+        _ => {
+            return Err(Error::invalid(
+                "a batch has either `requests`, each with its own timeout and so on, or `code` and `inputs`",
+            ));
+        }
     };
-    let mut admission = Some(app.ticket(&client, Refusal::WhenFull)?);
-    // The ticket lasts until the last run has one of its own, so that a server that drains waits for all.
+    // It lasts as long as the batch, so that a server that drains waits for all of it.
+    let (admission, ended) = (app.ticket(&client, Refusal::WhenFull)?, app.abort.child_token());
+    let until_sent = ended.clone().drop_guard();
+    tokio::spawn(ended.cancelled_owned().map(|()| drop(admission)));
     let mut requests = requests.enumerate();
     let start_next = move || {
-        let next = requests.next().filter(|_| !app.abort.is_cancelled());
-        let Some((index, request)) = next else { return admission.take().and(None) };
+        let (index, request) = requests.next().filter(|_| !until_sent.token().is_cancelled())?;
         let job = request.and_then(|request| app.start(&client, request, Refusal::Never, false));
         Some(async move {
             match async { job?.result().await }.await {

@@ -10,11 +10,13 @@ use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
 use http_body_util::BodyExt;
+use hyper::body::Body as _;
 use serde::Serialize;
 use tokio::time::{Instant, timeout, timeout_at};
 use utoipa::ToSchema;
 
 use super::App;
+use super::guard::Client;
 use crate::engine::Engine;
 use crate::error::Context;
 use crate::rpc::codec::to_line;
@@ -23,16 +25,13 @@ use crate::{Error, ErrorKind, Result};
 
 /// A client that sends or reads more slowly than this runs out of time.
 const SLOWEST_BYTES_A_SECOND: f64 = 16_384.0;
+/// A body up to this size needs no room of its own, and so never waits behind large ones.
+const SMALL_BYTES: usize = 64 << 10;
 /// Proxies drop a stream that is silent for long.
 const HEARTBEAT: Duration = Duration::from_secs(15);
 
 pub fn limit(engine: &Engine) -> usize {
     engine.limits().message_bytes() + ENVELOPE_BYTES
-}
-
-pub fn too_large(engine: &Engine) -> Error {
-    let problem = format!("the request is larger than {} MiB (message_mb in the profile)", engine.limits().message_mb);
-    Error::new(ErrorKind::TooLarge, problem)
 }
 
 /// The time that a slow client may take over `bytes`, on top of the server's patience.
@@ -47,18 +46,29 @@ impl FromRequest<Arc<App>> for Whole {
     type Rejection = Error;
 
     async fn from_request(request: Request, app: &Arc<App>) -> Result<Self> {
-        let (mut body, mut bytes, started) = (request.into_body(), Vec::new(), Instant::now());
+        let exchange = request.extensions().get::<Client>().map(|client| client.exchange.clone());
+        let (mut body, mut bytes, mut room, limit) = (request.into_body(), Vec::new(), None, limit(&app.engine));
+        let (stated, mut started) = (body.size_hint().upper().map(|bytes| bytes as usize), Instant::now());
         loop {
+            let known = stated.unwrap_or(bytes.len());
+            if known > limit {
+                let most = app.engine.limits().message_mb;
+                let problem = format!("the request is larger than {most} MiB (message_mb in the profile)");
+                return Err(Error::new(ErrorKind::TooLarge, problem));
+            } else if known > SMALL_BYTES && room.is_none() {
+                room = app.body_room.clone().acquire_many_owned((stated.unwrap_or(limit) >> 10) as u32).await.ok();
+                started = Instant::now();
+            }
             let deadline = (started + allowance(bytes.len())).min(Instant::now()) + app.patience;
             let frame = timeout_at(deadline, body.frame()).await;
-            match frame.map_err(|_| Error::new(ErrorKind::TooSlow, "the request's body came too slowly"))? {
-                Some(frame) => bytes.extend(frame.blame("the request's body")?.data_ref().map_or(&[][..], |data| data)),
-                None => return Ok(Whole(bytes)),
-            }
-            if bytes.len() > limit(&app.engine) {
-                return Err(too_large(&app.engine));
-            }
+            let frame = frame.map_err(|_| Error::new(ErrorKind::TooSlow, "the request's body came too slowly"))?;
+            let Some(frame) = frame else { break };
+            bytes.extend(frame.blame("the request's body")?.data_ref().map_or(&[][..], |data| data));
         }
+        let _ = exchange
+            .zip(room.and_then(|mut room| room.split(bytes.len() >> 10)))
+            .map(|(held, used)| held.room.set(used));
+        Ok(Whole(bytes))
     }
 }
 

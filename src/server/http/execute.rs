@@ -14,7 +14,7 @@ use super::{App, State};
 use crate::engine::{Owner, Refusal, RunResult};
 use crate::server::api::{Execute, Reach};
 use crate::server::job::Job;
-use crate::{Error, Event, Result};
+use crate::{Error, Result};
 
 #[derive(serde::Serialize, ToSchema)]
 #[serde(untagged)]
@@ -28,7 +28,7 @@ pub enum ResultOrPause {
 ///
 /// With `stream`, or `Accept: text/event-stream`, the answer is events. The last is `result`, `pause` or `error`.
 #[utoipa::path(post, path = "/v1/execute", request_body = StartOr<Execute>, responses(
-    (status = OK, description = "However the script ended", content((ResultOrPause = "application/json"), (Event = "text/event-stream"))),
+    (status = OK, description = "However the script ended", content((ResultOrPause = "application/json"), ("text/event-stream"))),
 ))]
 pub(super) async fn execute(
     app: State,
@@ -54,8 +54,9 @@ pub(super) async fn run(
         StartOr::Start(mut params) => {
             let owner = Owner::User(client.party.user.clone());
             let session = session.map(|id| app.engine.sessions.find(&owner, id)).transpose()?;
-            let (approves, has_events) = (params.approvals, params.stream || body::wants_events(headers));
-            params.trace_id.get_or_insert_with(|| client.trace_id.clone());
+            let (approves, has_events) =
+                (params.approvals == Some(true), params.stream == Some(true) || body::wants_events(headers));
+            params.trace_id.get_or_insert_with(|| client.trace_id());
             let request = app.adopt(params.into_request(&app.grants, session.as_deref(), Reach::Network)?);
             let ticket = app.ticket(&client, Refusal::WhenFull)?;
             let start = |request| Ok(Job::start(app.engine.clone(), session, ticket, request, has_events));
@@ -63,6 +64,7 @@ pub(super) async fn run(
         }
     };
     drop(body);
+    client.exchange.trace_id.lock().clone_from(&running.trace_id);
     if !running.has_events {
         return Ok(body::ok(&running.end(&app, &client).await?));
     }

@@ -1,7 +1,7 @@
 //! What every request passes before it reaches a route: Host, Origin, token, size. It also logs each.
 
 use std::net::IpAddr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use axum::Router;
@@ -9,13 +9,13 @@ use axum::extract::{MatchedPath, Request};
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use hyper::body::Body as _;
+use parking_lot::Mutex;
 use subtle::ConstantTimeEq;
 use tokio::sync::OwnedSemaphorePermit;
 use tower::ServiceExt;
 
+use super::App;
 use super::runners::Dialect;
-use super::{App, body};
 use crate::engine::{Party, new_trace_id};
 use crate::error::Context;
 use crate::server::api::checked_trace_id;
@@ -24,8 +24,8 @@ use crate::{Error, ErrorKind, Result};
 
 /// The user whose token is the server's own.
 pub const ADMIN: &str = "admin";
-/// A body up to this size needs no room of its own, and so never waits behind large ones.
-const SMALL_BODY_BYTES: usize = 64 << 10;
+/// The status that is logged for a request whose client did not wait.
+const HUNG_UP: u16 = 499;
 
 /// Who may come in.
 pub struct Access {
@@ -42,8 +42,22 @@ pub struct Access {
 #[derive(Clone)]
 pub(super) struct Client {
     pub party: Party,
-    pub trace_id: String,
     pub named_its_trace: bool,
+    pub exchange: Arc<Exchange>,
+}
+
+/// What is learnt of a request while it is served.
+pub(super) struct Exchange {
+    /// Its body may name another than its headers do, or continue a run that has one.
+    pub trace_id: Mutex<String>,
+    /// What its body takes of the server's room for large ones.
+    pub room: OnceLock<OwnedSemaphorePermit>,
+}
+
+impl Client {
+    pub fn trace_id(&self) -> String {
+        self.exchange.trace_id.lock().clone()
+    }
 }
 
 impl Access {
@@ -51,7 +65,8 @@ impl Access {
     pub fn check_host(&self, host: &str) -> Result<()> {
         let authority = host.parse::<Authority>().ok().filter(|_| !host.contains('@'));
         let name = authority.as_ref().map_or("", Authority::host);
-        let is_known = |known: &str| known == "*" || known.eq_ignore_ascii_case(name);
+        let is_known =
+            |known: &str| known == "*" || known.eq_ignore_ascii_case(name) || known.eq_ignore_ascii_case(host);
         let address = name.trim_matches(['[', ']']).parse::<IpAddr>();
         if address.is_ok_and(|address| address.to_canonical().is_loopback() || !self.is_on_loopback)
             || is_known("localhost")
@@ -66,7 +81,7 @@ impl Access {
 
     pub fn check_origin(&self, origin: &str, host: &str) -> Result<()> {
         let is_own = ["http://", "https://"].iter().any(|scheme| origin.strip_prefix(scheme) == Some(host));
-        if is_own || self.origins.iter().any(|known| known.eq_ignore_ascii_case(origin)) {
+        if is_own || self.origins.iter().any(|known| known == "*" || known.eq_ignore_ascii_case(origin)) {
             return Ok(());
         }
         let problem =
@@ -95,57 +110,71 @@ fn text(headers: &HeaderMap, name: impl header::AsHeaderName) -> Option<&str> {
     headers.get(name).map(|value| value.to_str().unwrap_or("?"))
 }
 
-/// Also returns the room that the request's body takes, to be held until the response has been sent.
+/// A request's line in the log. It is written when dropped, so that one whose client hangs up has one too.
+struct Entry<'a> {
+    app: &'a App,
+    client: Client,
+    method: Method,
+    started: Instant,
+    route: Option<MatchedPath>,
+    status: u16,
+}
+
+impl Drop for Entry<'_> {
+    fn drop(&mut self) {
+        let (route, status) = (self.route.as_ref().map_or("none", MatchedPath::as_str), self.status);
+        self.app.responses.get_or_create(&[("route", route.into()), ("code", status.to_string())]).inc();
+        if route != "/health" {
+            let (trace_id, user) = (self.client.trace_id(), &*self.client.party.user);
+            let (method, seconds) = (shorten(self.method.as_str(), 16), self.started.elapsed().as_secs_f64());
+            tracing::info!(target: "toolcell::http", trace_id, user, method, route, status, seconds);
+        }
+    }
+}
+
+/// Also returns what is to be held until the response has been sent.
 pub(super) async fn handle(
     app: &App,
     router: Router,
     connection: u64,
     mut request: Request,
-) -> (Response, Option<OwnedSemaphorePermit>) {
+) -> (Response, Arc<Exchange>) {
     let (started, method, headers) = (Instant::now(), request.method().clone(), request.headers());
     let parent = text(headers, "traceparent").and_then(trace_id_in).map(str::to_owned);
     let named = headers.get("x-trace-id").map(|id| checked_trace_id(id.as_bytes())).transpose();
     let given = named.clone().ok().flatten().or_else(|| parent.clone());
-    let party = Party { user: Arc::default(), connection };
-    let mut client = Client { party, named_its_trace: given.is_some(), trace_id: given.unwrap_or_else(new_trace_id) };
+    let named_its_trace = given.is_some();
+    let exchange = Arc::new(Exchange { trace_id: given.unwrap_or_else(new_trace_id).into(), room: OnceLock::new() });
+    let client =
+        Client { party: Party { user: Arc::default(), connection }, named_its_trace, exchange: exchange.clone() };
+    let mut entry = Entry { app, client, method, started, route: None, status: HUNG_UP };
     let path_token = shorten_path(&mut request);
-    let (dialect, mut origin, mut room) = (Dialect::of(request.uri().path()), None, None);
+    let (dialect, mut origin) = (Dialect::of(request.uri().path()), None);
 
     let admit = async {
         let headers = request.headers();
-        let host = request.uri().authority().map(Authority::as_str).or(text(headers, header::HOST)).unwrap_or_default();
-        app.access.check_host(host)?;
+        let host = request.uri().authority().map(Authority::as_str).or(text(headers, header::HOST));
+        // No browser leaves it out.
+        host.map(|host| app.access.check_host(host)).transpose()?;
         if let Some(page) = text(headers, header::ORIGIN) {
-            app.access.check_origin(page, host)?;
+            app.access.check_origin(page, host.unwrap_or_default())?;
             origin = headers.get(header::ORIGIN).cloned();
-            if method == Method::OPTIONS {
+            if entry.method == Method::OPTIONS {
                 return Ok(preflight());
             }
         }
         if request.uri().path() != "/health" {
-            client.party.user = identify(&app.access, headers, dialect, path_token)?;
-            let bytes = request.body().size_hint().upper().map_or(body::limit(&app.engine), |bytes| bytes as usize);
-            if bytes > body::limit(&app.engine) {
-                return Err(body::too_large(&app.engine));
-            } else if bytes > SMALL_BODY_BYTES {
-                room = app.body_room.clone().acquire_many_owned((bytes >> 10) as u32).await.ok();
-            }
+            entry.client.party.user = identify(&app.access, headers, dialect, path_token)?;
         }
         named.blame("X-Trace-ID")?;
-        request.extensions_mut().insert(client.clone());
-        Ok(router.oneshot(request).await.into_response())
+        request.extensions_mut().insert(entry.client.clone());
+        Result::Ok(router.oneshot(request).await.into_response())
     };
     let mut response = dialect.reword(admit.await.unwrap_or_else(Error::into_response));
 
-    add_headers(response.headers_mut(), &client.trace_id, parent, origin);
-    let route = response.extensions().get::<MatchedPath>().map_or("none", MatchedPath::as_str);
-    let (status, seconds, user) = (response.status(), started.elapsed().as_secs_f64(), &*client.party.user);
-    app.responses.get_or_create(&[("route", route.into()), ("code", status.as_str().into())]).inc();
-    if route != "/health" {
-        let (method, status) = (shorten(method.as_str(), 16), status.as_u16());
-        tracing::info!(target: "toolcell::http", trace_id = client.trace_id, user, method, route, status, seconds);
-    }
-    (response, room)
+    add_headers(response.headers_mut(), &entry.client.trace_id(), parent, origin);
+    (entry.route, entry.status) = (response.extensions_mut().remove(), response.status().as_u16());
+    (response, exchange)
 }
 
 /// Takes a token and a final slash out of the path of another runner's route, and returns that token.

@@ -1,22 +1,18 @@
-//! Accepts connections, drops the ones that dawdle, and drains.
+//! Accepts connections, and drains.
 
 use std::convert::Infallible;
-use std::io::{self, IoSlice};
 use std::net::SocketAddr;
 use std::path::Path;
-use std::pin::{Pin, pin};
+use std::pin::pin;
 use std::sync::Arc;
-use std::task::{self, Poll};
 use std::time::Duration;
 
 use axum::Router;
-use http_body_util::BodyExt;
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use parking_lot::Mutex;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::net::{TcpListener, TcpSocket, TcpStream};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::sync::Semaphore;
+use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::ServerConfig;
 use tokio_rustls::rustls::crypto::ring;
@@ -25,6 +21,7 @@ use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 use super::App;
 use super::guard::{self, Access};
+use super::pace::{InFlight, Pace, Paced};
 use crate::engine::Engine;
 use crate::error::Context;
 use crate::server::connection::next_number;
@@ -84,8 +81,8 @@ impl Server {
         access: Access,
         drain: impl Future<Output = ()>,
         abort: impl Future<Output = ()>,
-    ) -> Result<()> {
-        let (app, router) = App::new(engine, access, self.patience)?;
+    ) {
+        let (app, router) = App::new(engine, access, self.patience);
         let finish = async {
             drain.await;
             // It still listens, for the results that paused runs wait for.
@@ -99,7 +96,6 @@ impl Server {
         app.closing.cancel();
         app.connections.close();
         let _ = timeout(CLOSING_PATIENCE, app.connections.wait()).await;
-        Ok(())
     }
 
     async fn accept(&self, app: &Arc<App>, router: Router) -> Infallible {
@@ -112,8 +108,8 @@ impl Server {
                 sleep(ACCEPT_RETRY).await;
                 continue;
             };
-            let pace = Arc::new(Mutex::new(Pace { requests: 0, is_blocked: false, progressed: Instant::now() }));
-            let stream = Paced { stream, pace: pace.clone(), _place: place };
+            let pace = Pace::new();
+            let stream = Paced::new(stream, pace.clone(), place);
             let (shared, router, tls) = (app.clone(), router.clone(), self.tls.clone());
             app.connections.spawn(async move {
                 match tls {
@@ -131,7 +127,7 @@ impl Server {
 
 async fn converse(
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-    pace: Arc<Mutex<Pace>>,
+    pace: Pace,
     app: Arc<App>,
     router: Router,
 ) {
@@ -139,10 +135,8 @@ async fn converse(
     let answer = |request: hyper::Request<hyper::body::Incoming>| {
         let (app, router, in_flight) = (app.clone(), router.clone(), InFlight::new(pace.clone()));
         async move {
-            let (response, room) = guard::handle(&app, router, number, request.map(axum::body::Body::new)).await;
-            // The body owns these two, since a stream goes on after this.
-            let hold = move |error| (&in_flight, &room, error).2;
-            Ok::<_, Infallible>(response.map(|body| body.map_err(hold)))
+            let (response, exchange) = guard::handle(&app, router, number, request.map(axum::body::Body::new)).await;
+            Ok::<_, Infallible>(response.map(|body| in_flight.answered(body, exchange)))
         }
     };
     let mut builder = hyper_util::server::conn::auto::Builder::new(TokioExecutor::new());
@@ -154,92 +148,9 @@ async fn converse(
         biased;
         _ = &mut connection => return,
         () = app.closing.cancelled() => {}
-        () = dawdles(&pace, app.patience) => {}
+        () = pace.dawdles(app.patience) => {}
     }
     connection.as_mut().graceful_shutdown();
     // An HTTP/2 client may still be reading a large response.
-    pace.lock().progressed = Instant::now();
-    tokio::select! { _ = connection => {}, () = dawdles(&pace, app.patience / 4) => {} }
-}
-
-/// Whether a connection is getting anywhere.
-struct Pace {
-    /// Those whose response is not yet made.
-    requests: usize,
-    /// The client is not reading.
-    is_blocked: bool,
-    progressed: Instant,
-}
-
-/// Completes once the server has waited for the client for this long: for a whole request, or to be read.
-async fn dawdles(pace: &Mutex<Pace>, patience: Duration) {
-    loop {
-        let due = match &*pace.lock() {
-            Pace { requests: 1.., is_blocked: false, .. } => Instant::now() + patience,
-            Pace { progressed, .. } => *progressed + patience,
-        };
-        if due <= Instant::now() {
-            return;
-        }
-        sleep_until(due).await;
-    }
-}
-
-struct InFlight(Arc<Mutex<Pace>>);
-
-impl InFlight {
-    fn new(pace: Arc<Mutex<Pace>>) -> Self {
-        pace.lock().requests += 1;
-        InFlight(pace)
-    }
-}
-
-impl Drop for InFlight {
-    fn drop(&mut self) {
-        let mut pace = self.0.lock();
-        (pace.requests, pace.progressed) = (pace.requests - 1, Instant::now());
-    }
-}
-
-struct Paced {
-    stream: TcpStream,
-    pace: Arc<Mutex<Pace>>,
-    _place: OwnedSemaphorePermit,
-}
-
-impl AsyncRead for Paced {
-    fn poll_read(mut self: Pin<&mut Self>, context: &mut task::Context, into: &mut ReadBuf) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_read(context, into)
-    }
-}
-
-impl AsyncWrite for Paced {
-    fn poll_write(self: Pin<&mut Self>, context: &mut task::Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        self.poll_write_vectored(context, &[IoSlice::new(bytes)])
-    }
-
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        context: &mut task::Context,
-        slices: &[IoSlice],
-    ) -> Poll<io::Result<usize>> {
-        let written = Pin::new(&mut self.stream).poll_write_vectored(context, slices);
-        let mut pace = self.pace.lock();
-        if pace.is_blocked != written.is_pending() {
-            (pace.is_blocked, pace.progressed) = (written.is_pending(), Instant::now());
-        }
-        written
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        true
-    }
-
-    fn poll_flush(self: Pin<&mut Self>, _: &mut task::Context) -> Poll<io::Result<()>> {
-        Poll::Ready(Ok(()))
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut task::Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(context)
-    }
+    tokio::select! { _ = connection => {}, () = pace.dawdles(app.patience / 4) => {} }
 }

@@ -5,6 +5,7 @@ mod body;
 mod execute;
 pub mod guard;
 mod listen;
+mod pace;
 mod pause;
 pub mod runners;
 mod sessions;
@@ -58,7 +59,7 @@ struct App {
 type State = axum::extract::State<Arc<App>>;
 
 impl App {
-    fn new(engine: Arc<Engine>, access: Access, patience: Duration) -> Result<(Arc<App>, Router)> {
+    fn new(engine: Arc<Engine>, access: Access, patience: Duration) -> (Arc<App>, Router) {
         let (router, document) = OpenApiRouter::with_openapi(status::document())
             .routes(routes!(status::health))
             .routes(routes!(status::metrics))
@@ -75,7 +76,7 @@ impl App {
             .merge(runners::routes())
             .split_for_parts();
         let app = Arc::new(App {
-            grants: Grants::new(engine.clone(), None)?,
+            grants: Grants::new(engine.clone()),
             access,
             patience,
             paused: Paused::default(),
@@ -99,7 +100,7 @@ impl App {
                 (axum::http::StatusCode::METHOD_NOT_ALLOWED, Error::invalid("this route does not take this method"))
             })
             .with_state(app.clone());
-        Ok((app, router))
+        (app, router)
     }
 
     fn ticket(&self, client: &Client, refusal: Refusal) -> Result<Ticket> {
@@ -113,7 +114,7 @@ impl App {
 
     /// Starts a run in a new cell, under its client's trace id.
     fn start(&self, client: &Client, request: Request, refusal: Refusal, has_events: bool) -> Result<Job> {
-        let request = Request { trace_id: client.trace_id.clone(), ..self.adopt(request) };
+        let request = Request { trace_id: client.trace_id(), ..self.adopt(request) };
         Ok(Job::start(self.engine.clone(), None, self.ticket(client, refusal)?, request, has_events))
     }
 }

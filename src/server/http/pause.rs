@@ -16,7 +16,7 @@ use utoipa::ToSchema;
 use super::App;
 use super::guard::Client;
 use crate::broker::{BoxFuture, Outcome, Provider, Tool};
-use crate::engine::{Request, RunResult};
+use crate::engine::{Request, RunResult, Stopwatch};
 use crate::server::api::parse;
 use crate::server::job::{Job, Progress};
 use crate::server::peer::is_yes;
@@ -60,6 +60,7 @@ pub struct Continuation {
 }
 
 #[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
 struct ToolResult {
     call_id: String,
     #[schema(value_type = Value, required = false)]
@@ -132,7 +133,9 @@ pub struct Running {
     last_asked: Instant,
     last_id: u64,
     timeout: Duration,
-    trace_id: String,
+    pub trace_id: String,
+    /// It runs during pauses, if they do not count against the time limit.
+    spared: Option<Arc<Stopwatch>>,
 }
 
 pub enum Step {
@@ -151,7 +154,9 @@ impl Running {
     ) -> Result<Running> {
         let (sender, questions) = mpsc::unbounded_channel();
         request.caller = Some(Arc::new(Asker { questions: sender, approves }));
-        let timeout = Duration::from_secs_f64(request.limits(app.engine.limits())?.timeout_seconds);
+        let (ceiling, spared) = (app.engine.limits(), request.spared.clone());
+        let limits = if spared.is_some() { *ceiling } else { request.limits(ceiling)? };
+        let timeout = Duration::from_secs_f64(limits.timeout_seconds);
         let (trace_id, last_asked) = (request.trace_id.clone(), Instant::now());
         Ok(Running {
             job: start(request)?,
@@ -162,6 +167,7 @@ impl Running {
             last_id: 0,
             timeout,
             trace_id,
+            spared,
         })
     }
 
@@ -195,6 +201,7 @@ impl Running {
             answers.insert(id.clone(), answer);
             if is_approval { &mut approvals } else { &mut tool_calls }.push(Call { id, name, input });
         }
+        self.spared.iter().for_each(|spared| spared.set_running(true));
         let (token, trace_id) = (random_hex::<16>(), self.trace_id.clone());
         let (shared, key, kept) = (app.clone(), token.clone(), self.timeout + KEPT);
         let _expiry = AbortOnDropHandle::new(tokio::spawn(async move {
@@ -247,6 +254,7 @@ impl Paused {
                 _ => Ok(result.result.unwrap_or_else(|| RawValue::NULL.to_owned())),
             });
         }
+        running.spared.iter().for_each(|spared| spared.set_running(false));
         Ok(running)
     }
 

@@ -20,7 +20,7 @@ use super::{App, State};
 use crate::engine::{Owner, Refusal, Session};
 use crate::error::Context;
 use crate::server::api::{Closed, Execute, Open, Opened, Reach, parse};
-use crate::{Error, Event, Result};
+use crate::{Error, Result};
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Path)]
@@ -75,7 +75,7 @@ pub(super) async fn open(app: State, Extension(client): Extension<Client>, Whole
 
 /// Run a script in a session, once its earlier ones have ended. Otherwise as `/v1/execute`.
 #[utoipa::path(post, path = "/v1/sessions/{id}/execute", operation_id = "execute_in_session", params(Named), request_body = StartOr<Execute>, responses(
-    (status = OK, description = "However the script ended", content((ResultOrPause = "application/json"), (Event = "text/event-stream"))),
+    (status = OK, description = "However the script ended", content((ResultOrPause = "application/json"), ("text/event-stream"))),
 ))]
 pub(super) async fn execute(
     app: State,

@@ -13,7 +13,7 @@ use super::body::{Problem, ok};
 use super::guard::{ADMIN, Client};
 use super::runners::Dialect;
 use crate::error::Context;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Event, Result};
 
 /// Whether the server takes requests.
 #[utoipa::path(get, path = "/health", security(()), responses((status = OK, description = "It does", content_type = "application/json", body = String)))]
@@ -40,7 +40,7 @@ pub(super) async fn openapi(app: State) -> Response {
 }
 
 #[derive(OpenApi)]
-#[openapi(components(schemas(Problem)), security(("token" = [])))]
+#[openapi(components(schemas(Problem, Event)), security(("token" = [])))]
 struct Document;
 
 pub(super) fn document() -> utoipa::openapi::OpenApi {

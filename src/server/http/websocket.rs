@@ -6,11 +6,11 @@ use std::time::Duration;
 use axum::Extension;
 use axum::extract::ws::rejection::WebSocketUpgradeRejection;
 use axum::extract::ws::{CloseFrame, Message, WebSocket, WebSocketUpgrade, close_code};
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
 use futures_util::stream::SplitSink;
 use futures_util::{SinkExt, StreamExt};
-use tokio::sync::mpsc;
-use tokio::time::timeout;
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::guard::Client;
@@ -41,10 +41,12 @@ pub(super) async fn upgrade(
     // Its own, since the sessions that it opens are its own.
     client.party.connection = next_number();
     let (mut connection, unsent) =
-        Connection::new(app.engine.clone(), client.party, Reach::Network, app.abort.child_token())?;
-    connection.trace_id = client.named_its_trace.then_some(client.trace_id);
-    Ok(upgrade
-        .on_upgrade(move |socket| app.connections.track_future(converse(app.0.clone(), socket, connection, unsent))))
+        Connection::new(app.engine.clone(), client.party.clone(), Reach::Network, app.abort.child_token());
+    connection.trace_id = client.named_its_trace.then(|| client.trace_id());
+    // So that a client can tell what not to send.
+    let told = [("toolcell-message-bytes", body::limit(&app.engine))];
+    let converse = move |socket| app.connections.track_future(converse(app.0.clone(), socket, connection, unsent));
+    Ok((told, upgrade.on_upgrade(converse)).into_response())
 }
 
 async fn converse(
@@ -53,29 +55,38 @@ async fn converse(
     mut connection: Connection,
     unsent: mpsc::UnboundedReceiver<Outgoing>,
 ) {
-    let (sink, mut messages) = socket.split();
-    let mut writing = AbortOnDropHandle::new(tokio::spawn(write(sink, unsent, app.patience)));
+    let ((sink, mut messages), (close, closed)) = (socket.split(), oneshot::channel());
+    let mut writing = AbortOnDropHandle::new(tokio::spawn(write(sink, unsent, closed, app.patience)));
     let read = async {
-        while let Some(Ok(message)) = messages.next().await {
-            if let Message::Text(_) | Message::Binary(_) = message {
-                let bytes = message.into_data();
-                connection.receive(&if bytes.len() > body::limit(&app.engine) {
-                    Frame::TooLong(bytes)
-                } else {
-                    Frame::Line(bytes)
-                });
+        loop {
+            match messages.next().await? {
+                Ok(message @ (Message::Text(_) | Message::Binary(_))) => {
+                    let bytes = message.into_data();
+                    let is_too_long = bytes.len() > body::limit(&app.engine);
+                    connection.receive(&if is_too_long { Frame::TooLong(bytes) } else { Frame::Line(bytes) });
+                }
+                Ok(_) => {}
+                Err(error) => {
+                    let is_too_large =
+                        matches!(error.into_inner().downcast_ref(), Some(tungstenite::Error::Capacity(_)));
+                    return is_too_large
+                        .then_some((close_code::SIZE, "a message was far larger than message_mb allows"));
+                }
             }
         }
     };
-    let is_heard =
-        tokio::select! { () = read => false, _ = &mut writing => false, () = app.closing.cancelled() => true };
-    if !is_heard {
+    let farewell = tokio::select! {
+        farewell = read => farewell,
+        _ = &mut writing => None,
+        () = app.closing.cancelled() => Some((close_code::AWAY, "the server is stopping")),
+    };
+    if farewell.is_none() {
         writing.abort();
     }
     connection.cancel_all();
     connection.finish().await;
-    drop(connection);
-    if is_heard {
+    if let Some((code, reason)) = farewell {
+        let _ = close.send(CloseFrame { code, reason: reason.into() });
         let _ = writing.await;
     }
 }
@@ -83,17 +94,16 @@ async fn converse(
 async fn write(
     mut sink: SplitSink<WebSocket, Message>,
     mut unsent: mpsc::UnboundedReceiver<Outgoing>,
+    mut closed: oneshot::Receiver<CloseFrame>,
     patience: Duration,
 ) -> Option<()> {
     let mut batch = Vec::new();
     loop {
-        let last = match timeout(HEARTBEAT, unsent.recv_many(&mut batch, MAX_BATCH)).await {
-            Ok(0) => Some(Message::Close(Some(CloseFrame {
-                code: close_code::AWAY,
-                reason: "the server is stopping".into(),
-            }))),
-            Ok(_) => None,
-            Err(_) => Some(Message::Pong(Default::default())),
+        let last = tokio::select! {
+            biased;
+            1.. = unsent.recv_many(&mut batch, MAX_BATCH) => None,
+            farewell = &mut closed => Some(Message::Close(farewell.ok())),
+            () = sleep(HEARTBEAT) => Some(Message::Pong(Default::default())),
         };
         let is_closing = matches!(last, Some(Message::Close(_)));
         let allowed = patience + body::allowance(batch.iter().map(|outgoing| outgoing.line.len()).sum());

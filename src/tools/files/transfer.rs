@@ -15,9 +15,9 @@ const MAX_FILES: usize = 10_000;
 pub type Files = Vec<(String, Bytes)>;
 
 /// Refuses a name that is not plainly beneath a workspace. Links are dealt with when it is used.
-pub fn check_names<'a>(mut names: impl ExactSizeIterator<Item = &'a str>) -> Result<()> {
+pub fn check_names<'a>(field: &str, mut names: impl ExactSizeIterator<Item = &'a str>) -> Result<()> {
     if names.len() > MAX_FILES {
-        return Err(Error::invalid(format_args!("a request may name at most {MAX_FILES} files")));
+        return Err(Error::invalid(format_args!("{field}: a request may name at most {MAX_FILES} files")));
     }
     let is_sound = |name: &&str| {
         let mut parts = Path::new(name).components().filter(|part| *part != Component::CurDir).peekable();
@@ -25,7 +25,7 @@ pub fn check_names<'a>(mut names: impl ExactSizeIterator<Item = &'a str>) -> Res
     };
     match names.find(|name| !is_sound(name)) {
         Some(name) => Err(Error::invalid(format_args!(
-            "files: {:?} is not a file's name inside the workspace",
+            "{field}: {:?} is not a file's name inside the workspace",
             shorten(name, 200)
         ))),
         None => Ok(()),

@@ -10,11 +10,12 @@ use serde_json::json;
 use utoipa::ToSchema;
 
 use super::{Wish, is_our_fault, note};
-use crate::engine::{Refusal, RunResult, Status};
+use crate::engine::{Folder, Refusal, RunResult, Status};
 use crate::server::api::{decode_base64, parse};
 use crate::server::http::State;
 use crate::server::http::body::{self, Whole};
 use crate::server::http::guard::Client;
+use crate::util::random_hex;
 use crate::{Error, ErrorKind, Result};
 
 const DEFAULT_TIMEOUT_SECONDS: f64 = 10.0;
@@ -27,7 +28,7 @@ struct RunCode {
     language: String,
     run_timeout: Option<f64>,
     #[serde(rename = "memory_limit_MB")]
-    memory_limit_mb: Option<i64>,
+    memory_limit_mb: Option<f64>,
     stdin: Option<String>,
     /// In base64.
     files: Option<BTreeMap<String, Option<String>>>,
@@ -67,18 +68,29 @@ pub(super) async fn run_code(app: State, Extension(client): Extension<Client>, W
         code,
         stdin,
         timeout_seconds: run_timeout.or(Some(DEFAULT_TIMEOUT_SECONDS)),
-        memory_mb: memory_limit_mb.unwrap_or_default(),
+        memory_mb: memory_limit_mb.unwrap_or_default().ceil() as i64,
         files: given
             .map(|(name, text)| decode_base64(&name, &text).map(|bytes| (name, bytes)))
             .collect::<Result<_>>()?,
         fetch: fetch_files.unwrap_or_default(),
     };
-    let result = app.start(&client, wish.into_request(&app)?, Refusal::WhenClosed, false)?.result().await?;
+    let mut request = wish.into_request(&app)?;
+    if let Folder::New = request.folder {
+        // It finds its files beside itself.
+        let name = format!("script-{}.py", random_hex::<4>());
+        request.files.push((name.clone(), request.script.source.clone()));
+        request.script.path = Some(name.into());
+    }
+    let result = app.start(&client, request, Refusal::WhenClosed, false)?.result().await?;
     if is_our_fault(&result) {
         return Err(Error::internal(note(&result).unwrap_or_default()));
     }
     let is_timeout = result.status == Status::Timeout;
-    let noted = note(&result).filter(|_| !is_timeout).map(|note| format!("toolcell: {note}\n")).unwrap_or_default();
+    let notes = note(&result)
+        .filter(|_| !is_timeout)
+        .into_iter()
+        .chain(result.fetched.as_ref().err().map(|error| &*error.message));
+    let noted: String = notes.map(|note| format!("toolcell: {note}\n")).collect();
     let RunResult { status, output, stderr, exit_code, duration_seconds, fetched, .. } = result;
     let stage = Stage {
         status: if is_timeout { "TimeLimitExceeded" } else { "Finished" },
@@ -88,9 +100,13 @@ pub(super) async fn run_code(app: State, Extension(client): Extension<Client>, W
         stderr: stderr + &noted,
     };
     Ok(body::ok(&Reply {
-        status: if status == Status::Success { "Success" } else { "Failed" },
+        status: if status == Status::Success && fetched.is_ok() { "Success" } else { "Failed" },
         run_result: Some(stage),
-        files: fetched.into_iter().map(|(name, bytes)| (name, data_encoding::BASE64.encode(&bytes))).collect(),
+        files: fetched
+            .into_iter()
+            .flatten()
+            .map(|(name, bytes)| (name, data_encoding::BASE64.encode(&bytes)))
+            .collect(),
         ..Reply::default()
     }))
 }

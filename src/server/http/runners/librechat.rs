@@ -1,6 +1,7 @@
 //! LibreChat's API for programmatic tool calling.
 
 use std::fmt::Write;
+use std::sync::Arc;
 
 use axum::Extension;
 use axum::response::Response;
@@ -9,6 +10,7 @@ use serde_json::Value;
 use utoipa::ToSchema;
 
 use super::Wish;
+use crate::broker::is_schema;
 use crate::engine::{Refusal, Request, RunResult};
 use crate::error::Context;
 use crate::server::http::body::{self, Whole};
@@ -65,15 +67,20 @@ pub(super) async fn programmatic(
     let running = match StartOr::<Start>::parse(&body)? {
         StartOr::Continue(continuation) => app.paused.resume(&client, continuation)?,
         StartOr::Start(start) => {
-            let request = Request { trace_id: client.trace_id.clone(), ..start.into_request(&app)? };
+            let request = Request { trace_id: client.trace_id(), ..start.into_request(&app)? };
             Running::start(&app, request, (false, false), |request| {
                 app.start(&client, request, Refusal::WhenClosed, false)
             })?
         }
     };
+    client.exchange.trace_id.lock().clone_from(&running.trace_id);
     Ok(body::ok(&match running.end(&app, &client).await? {
         ResultOrPause::Pause(pause) => Reply::Pause(pause),
         ResultOrPause::Result(RunResult { output, stderr, error, .. }) => {
+            // Its client shows the model both.
+            let error = error.map(|error| {
+                if stderr.contains(&error) { error.lines().last().unwrap_or_default().into() } else { error }
+            });
             Reply::End { status: if error.is_some() { "error" } else { "completed" }, stdout: output, stderr, error }
         }
     }))
@@ -88,7 +95,8 @@ impl Start {
         let describe = |Tool { name, description, parameters }| ToolSpec {
             name,
             description: description.unwrap_or_default(),
-            input_schema: parameters.unwrap_or_else(any_object),
+            // LibreChat checks the arguments too, and one schema that is unsound must not stop every run.
+            input_schema: parameters.filter(is_schema).unwrap_or_else(any_object),
             ..ToolSpec::default()
         };
         let specs = serde_json::value::to_raw_value(&Vec::from_iter(tools.into_iter().map(describe))).blame("tools")?;
@@ -105,7 +113,9 @@ impl Start {
         }
         let wish = Wish { code, timeout_seconds: timeout.map(|milliseconds| milliseconds / 1000.0), ..Wish::default() };
         let mut request = Request { allowlist, ..wish.into_request(app)? };
-        request.script.prelude = prelude;
+        (request.script.prelude, request.script.refuses_await) = (prelude, false);
+        // Its limit is on the script's own time.
+        request.spared = Some(Arc::default());
         Ok(request)
     }
 }

@@ -85,7 +85,8 @@ struct Wish {
 impl Wish {
     fn into_request(self, app: &App) -> Result<Request> {
         let Wish { code, stdin, timeout_seconds, memory_mb, files, fetch } = self;
-        let (ceiling, script) = (app.engine.limits(), Script { wants_value: false, ..api::script(code, stdin) });
+        let (ceiling, script) =
+            (app.engine.limits(), Script { wants_value: false, refuses_await: true, ..api::script(code, stdin) });
         let memory_mb = u64::try_from(memory_mb).ok().filter(|asked| *asked > 0);
         Ok(Request {
             timeout_seconds: timeout_seconds

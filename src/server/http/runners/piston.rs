@@ -118,7 +118,10 @@ pub(super) async fn execute(
     headers: HeaderMap,
     Whole(body): Whole,
 ) -> Result<Response> {
-    if !headers.get(header::CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"application/json")) {
+    if !headers
+        .get(header::CONTENT_TYPE)
+        .is_some_and(|kind| kind.as_bytes().to_ascii_lowercase().starts_with(b"application/json"))
+    {
         return Ok(refuse(
             StatusCode::UNSUPPORTED_MEDIA_TYPE,
             &Error::invalid("requests must be of type application/json"),
