@@ -36,7 +36,7 @@ def http(targets: Targets) -> None:
         peer.keep_alive() as bubblewrap,
         Sandbox(url=f"http://127.0.0.1:{server.port}", token=server.token) as remote,
     ):
-        runs = {
+        runs: dict[str, peers.Run] = {
             "toolcell": ours,
             "SDK": sdk,
             "SDK over WebSocket": partial(peers.output_of, remote),
@@ -150,9 +150,8 @@ def load(targets: Targets) -> None:
     means = {clients: len(measured) / sum(1 / each for each in measured) for clients, measured in rates.items()}
     print("\n1,000 clients at once, 50,000 runs")
     print("  runs a second, by clients: " + ", ".join(f"{clients}: {mean:.0f}" for clients, mean in means.items()))
-    print(
-        f"  descriptors, processes and MB: {before[0]}, {before[1]}, {before[2]:.1f} before; {after[0]}, {after[1]}, {after[2]:.1f} after"
-    )
+    for when, (descriptors, processes, megabytes) in {"before": before, "after": after}.items():
+        print(f"  {when}: {descriptors} descriptors, {processes} processes, {megabytes:.1f} MB")
     targets.at_most("runs lost or wrong", 100 + 5 * 12_000 - sum(right), 0)
     targets.at_least("share of the peak rate", means[1000] / max(means.values()), 0.9)
     targets.at_most("descriptors and processes gained", max(after[0] - before[0], after[1] - before[1]), 0)

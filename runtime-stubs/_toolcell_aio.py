@@ -29,6 +29,10 @@ class _Calls:
         self._next_turn = self._next_turn or self._loop.call_soon(self._pump)
         return reply
 
+    def _retire(self) -> None:
+        if _open.get(self._loop) is self:
+            del _open[self._loop]
+
     def _pump(self) -> None:
         channel, loop = self.channel, self._loop
         if self._next_turn:
@@ -43,14 +47,14 @@ class _Calls:
                 if not waiter.done():
                     waiter.set_result(reply)
         except Exception as error:
-            del _open[loop]
+            self._retire()
             channel.close()
             for waiter in self._waiting.values():
                 if not waiter.done():
                     waiter.set_exception(error)
             return
         if not self._waiting:
-            del _open[loop]
+            self._retire()
             channels.give_back(channel)
         elif channel.fd is None:
             self._next_turn = loop.call_later(channel.pause(), self._pump)
@@ -63,7 +67,7 @@ class _Calls:
 async def call(name: str, arguments: dict[str, Any]) -> Any:
     loop, number = asyncio.get_running_loop(), next(_numbers)
     line = request(number, name, arguments)
-    if loop not in _open:
+    if loop not in _open or not channels.is_current(_open[loop].channel):
         # A loop that ended with a cancelled call in flight never gave its channel back.
         for ended in list(_open):
             if ended.is_closed() and (calls := _open.pop(ended, None)):

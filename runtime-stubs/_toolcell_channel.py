@@ -32,6 +32,7 @@ class Channel:
     #: A descriptor to wait on, or None if the channel has to be asked again after `pause()`.
     fd: int | None = None
     is_sending = False
+    token = ""
 
     def queue(self, lines: list[bytes]) -> None:
         raise NotImplementedError
@@ -185,7 +186,16 @@ def take() -> Channel:
     try:
         return _idle.pop()
     except IndexError:
-        pass
+        channel = _open()
+        channel.token = _token
+        return channel
+
+
+def is_current(channel: Channel) -> bool:
+    return channel.token == _token
+
+
+def _open() -> Channel:
     transport, _, place = _address.partition(":")
     if transport == "file":
         return _FileChannel(place)
@@ -204,7 +214,10 @@ def take() -> Channel:
 
 def give_back(channel: Channel) -> None:
     """Returns a channel on which no reply is outstanding."""
-    _idle.append(channel)
+    if channel.token == _token:
+        _idle.append(channel)
+    else:
+        channel.close()
 
 
 def abandon_idle() -> None:

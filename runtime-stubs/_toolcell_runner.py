@@ -26,7 +26,7 @@ _TOP_LEVEL_AWAIT = 0x2000
 _COROUTINE = 0x80
 _PR_SET_NAME = 15
 _LAST_VALUE = "<last value>"
-_FILE_TYPES = (_io.TextIOWrapper, _io.BufferedWriter, _io.BufferedRandom, _io.FileIO)
+FILE_TYPES = (_io.TextIOWrapper, _io.BufferedWriter, _io.BufferedRandom, _io.FileIO)
 _Module = type(sys)
 _modules = sys.modules
 
@@ -68,6 +68,7 @@ class Shortcut:
         self.rename: Callable[[bytes], object] = functools.partial(libc.prctl, _PR_SET_NAME)
         self.checkpoint: Callable[[bool], bool] = keeper.toolcell_checkpoint
         self.hibernate: Callable[[], None] = keeper.toolcell_hibernate
+        self.written_files: Callable[[], int] = keeper.toolcell_written_files
         self._usage = resource.getrusage
         self._has_preloads = has_preloads
         self._module_count = len(_modules)
@@ -389,11 +390,7 @@ def _encode(text: str) -> bytes:
 
 def flush_open_files() -> bool:
     """Whether a file is still open for writing. The collector may close one before its buffer."""
-    return flush_files(gc.get_objects())
-
-
-def flush_files(objects: "list[Any]") -> bool:
-    files = [found for found in objects if type(found) in _FILE_TYPES]
+    files = [found for found in gc.get_objects() if type(found) in FILE_TYPES]
     is_any_open = False
     for file in files:
         try:

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import _thread
 import contextlib
+import gc
 import linecache
 import os
+import posix  # Not `os`, whose functions a script may leave replaced.
 import random
 import re
 import resource
+import stat
 import sys
 import warnings
+import weakref
 
 import _toolcell_channel as channels
 import _toolcell_outcome as outcome
@@ -24,7 +28,7 @@ if TYPE_CHECKING:
     from typing import Any, NoReturn
 
 _STREAMS = {"stdin": (0, "r"), "stdout": (1, "w"), "stderr": (2, "w")}
-_ANY_WITHOUT_REAPING = os.WEXITED | os.WNOHANG | os.WNOWAIT
+_ANY_WITHOUT_REAPING = posix.WEXITED | posix.WNOHANG | posix.WNOWAIT
 _MAY_NEED_ITS_FILE = re.compile(rb"def|class|lambda|import|__file__").search
 
 
@@ -34,12 +38,14 @@ class Session(runner.Run):
         self._shortcut, self._private = shortcut, private
         self._stub = self._out = self._token = b""
         self._had_stdin = self._is_woken = False
+        self._written = 0
+        self._files: weakref.WeakSet[Any] = weakref.WeakSet()
         self._loop: asyncio.AbstractEventLoop | None = None
         #: What belongs to threads or a loop that a checkpoint left behind, and must not be finalised.
         self._abandoned: list[object] = []
 
     def serve(self) -> NoReturn:
-        runner.on_interrupt(_interrupt)
+        runner.on_interrupt(self._interrupt)
         self._greet()
         orders: dict[bytes, Callable[..., None]] = {
             b"run": self._run,
@@ -49,16 +55,24 @@ class Session(runner.Run):
             b"end": self._end,
         }
         while True:
-            self._threads, self._cpu = _thread._count(), resource.getrusage(resource.RUSAGE_SELF)
+            self._threads, self._cpu = _python_threads(), resource.getrusage(resource.RUSAGE_SELF)
+            self._was_interrupted = False
             name, fields = runner.receive()
             if self._is_woken:
                 self._is_woken = False
                 self._shortcut.rename(b"python")
             orders[name](*fields)
 
+    def _interrupt(self, number: int, frame: FrameType | None) -> None:
+        """It is sent twice, in case the first comes before the script has begun."""
+        if not self._was_interrupted and runner.is_in_script(frame):
+            self._was_interrupted = True
+            runner.flush()
+            raise runner.OutOfTime
+
     def _greet(self) -> None:
-        self._process, self._children = os.getpid(), resource.getrusage(resource.RUSAGE_CHILDREN)
-        os.write(runner.CONTROL, b"%d\n" % self._process)
+        self._process, self._children = posix.getpid(), resource.getrusage(resource.RUSAGE_CHILDREN)
+        posix.write(runner.CONTROL, b"%d\n" % self._process)
 
     def _run(self, source: bytes, number: bytes, wants_value: bool, has_stdin: bool, mentions_tools: bool) -> None:
         """Each object that this touches is a cache miss for a run that comes after a pause."""
@@ -74,7 +88,7 @@ class Session(runner.Run):
         except runner.OutOfTime:
             pass  # It came while the script's end was being described.
 
-        if os.getpid() != self._process:
+        if posix.getpid() != self._process:
             sys.exit(self.exit_code)
         if "matplotlib.pyplot" in sys.modules:
             outcome.save_figures(f"{self._private}/{self._out.decode()}", replace=True)
@@ -85,18 +99,22 @@ class Session(runner.Run):
         linecache.cache.pop(self.path, None)
         # `exit()` closes it.
         self._had_stdin |= getattr(sys.__stdin__, "closed", True)
+        for name in ("stdout", "stderr"):
+            if getattr(getattr(sys, f"__{name}__"), "closed", True):
+                _renew_stream(name)
 
     def _account(self) -> bytes:
         own, children = resource.getrusage(resource.RUSAGE_SELF), resource.getrusage(resource.RUSAGE_CHILDREN)
         cpu, threads = own[0] + own[1] - self._cpu[0] - self._cpu[1], _thread._count()
         cpu += children[0] + children[1] - self._children[0] - self._children[1]
-        self._children = children
+        has_reaped, self._children = children != self._children, children
         try:
-            os.waitid(os.P_ALL, 0, _ANY_WITHOUT_REAPING)
+            posix.waitid(posix.P_ALL, 0, _ANY_WITHOUT_REAPING)
             has_company = True
         except ChildProcessError:
-            has_company = threads > 0
-        account = (self.exit_code, cpu * 1e6, max(own[2], children[2]), has_company, threads > self._threads)
+            has_company = threads > 0 or has_reaped
+        left_threads = threads > len(self._threads) or (threads > 0 and not _python_threads() <= self._threads)
+        account = (self.exit_code, cpu * 1e6, max(own[2], children[2]), has_company, left_threads)
         return b"null,[%d,%de-6,%d,%d,%d]" % account
 
     def await_files(self, source: bytes, has_failed: bool = False) -> None:
@@ -114,7 +132,7 @@ class Session(runner.Run):
             self._out = out
             os.environ["TOOLCELL_OUT"] = folder = f"{self._private}/{out.decode()}"
             with contextlib.suppress(OSError):
-                os.mkdir(folder)
+                posix.mkdir(folder)
         if token != self._token:
             self._token = token
             channels.change_token(token.decode())
@@ -123,9 +141,9 @@ class Session(runner.Run):
             sys.modules.pop("hermes_tools", None)
             # Forks share the file, so it is replaced whole.
             with contextlib.suppress(OSError):
-                with open(staged := f"{self._private}/lib/.{os.getpid()}", "wb") as file:
+                with open(staged := f"{self._private}/lib/.{posix.getpid()}", "wb") as file:
                     file.write(stub)
-                os.replace(staged, f"{self._private}/lib/hermes_tools.py")
+                posix.replace(staged, f"{self._private}/lib/hermes_tools.py")
 
     def complete(self, script: Coroutine[Any, Any, Any]) -> None:
         """One loop serves every run, so that tasks and clients last too."""
@@ -135,43 +153,43 @@ class Session(runner.Run):
             self._loop = asyncio.new_event_loop()
         loop = self._loop
         asyncio.set_event_loop(loop)
+        earlier = asyncio.all_tasks(loop)
         try:
             loop.run_until_complete(script)
         except runner.OutOfTime:
-            tasks = asyncio.all_tasks(loop)
+            tasks = asyncio.all_tasks(loop) - earlier
             for task in tasks:
                 task.cancel()
             if tasks:
                 loop.run_until_complete(asyncio.wait(tasks))
-            loop.close()
             raise
 
     def _checkpoint(self) -> None:
         """Returns in this process, and later also in a copy that the server has woken."""
         # Or each copy would write what is in their buffers again.
-        runner.flush_files(list(self._scope.values()))
+        self._flush_files()
         has_threads = _has_threads()
         if has_threads:
             # Only a real fork leaves the locks that other threads hold in order.
             try:
                 if child := _fork():
                     with contextlib.suppress(ChildProcessError):
-                        os.waitpid(child, 0)
+                        posix.waitpid(child, 0)
                     return
             except OSError:
-                os.read(runner.CONTROL, 1)
+                posix.read(runner.CONTROL, 1)
                 return
         if not self._shortcut.checkpoint(not has_threads):
             if has_threads:
-                os._exit(0)
+                posix._exit(0)
             return
         # libc and Python have not been told of the copy, and this tells them.
         try:
             if _fork():
-                os._exit(0)
+                posix._exit(0)
         except OSError:
-            os._exit(1)
-        os.setsid()
+            posix._exit(1)
+        posix.setsid()
         self._abandoned += [self._loop, sys.__stdout__, sys.__stderr__]
         if self._loop:
             sys.modules["asyncio"].set_event_loop(None)
@@ -180,6 +198,19 @@ class Session(runner.Run):
             _renew_stream("stdout")
             _renew_stream("stderr")
         self._greet()
+
+    def _flush_files(self) -> None:
+        """Finding them means a look at every object, so that is done only when other files are open."""
+        if (written := self._shortcut.written_files()) != self._written:
+            self._written, self._files = written, weakref.WeakSet()
+            for file in [found for found in gc.get_objects() if type(found) in runner.FILE_TYPES] if written else ():
+                with contextlib.suppress(OSError, ValueError):
+                    # A thread may be stuck in a write to anything else.
+                    if stat.S_ISREG(posix.fstat(file.fileno()).st_mode):
+                        self._files.add(file)
+        for file in self._files:
+            with contextlib.suppress(OSError, ValueError):
+                file.flush()
 
     def _hibernate(self) -> None:
         if not _has_threads():
@@ -190,19 +221,21 @@ class Session(runner.Run):
         # Finalisers and exit handlers would remove temporary files that another fork still uses.
         if is_last and not self._shortcut.finish(self):
             sys.exit(0)
-        os._exit(0)
+        posix._exit(0)
 
 
-def _interrupt(number: int, frame: FrameType | None) -> None:
-    """Between runs it is late, and means nothing."""
-    if runner.is_in_script(frame):
-        runner.flush()
-        raise runner.OutOfTime
+def _python_threads() -> set[object]:
+    """Besides the main one."""
+    if not _thread._count():
+        return set()
+    known = set(sys.modules["threading"].enumerate()[1:]) if "threading" in sys.modules else set()
+    # Those that `_thread` itself has started can only be counted.
+    return known | set(range(_thread._count() - len(known)))
 
 
 def _has_threads() -> bool:
     """Of any kind, a native library's too."""
-    return os.stat("/proc/self/task").st_nlink > 3
+    return posix.stat("/proc/self/task").st_nlink > 3
 
 
 def _fork() -> int:
@@ -210,7 +243,7 @@ def _fork() -> int:
     state = random.getstate()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        child = os.fork()
+        child = posix.fork()
     if not child:
         random.setstate(state)
     return child

@@ -349,7 +349,7 @@ def test_exit_handlers_run_once_when_the_last_fork_closes(box, tmp_path):
 @everywhere
 def test_a_fork_too_many_is_refused_and_harms_no_other(session):
     with contextlib.ExitStack() as stack:
-        with pytest.raises(RefusedError, match="limit on processes"):
+        with pytest.raises(RefusedError, match="limit of 24 processes"):
             for _ in range(40):
                 stack.enter_context(session.fork())
         time.sleep(0.25)

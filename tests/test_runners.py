@@ -396,7 +396,7 @@ def test_a_request_with_files_stays_out_of_the_shared_workspace(tmp_path):
     code = "import os\nprint(*sorted(os.listdir()))"
     with Server(f"--workspace={tmp_path}") as server, server.client() as http:
         assert stage(run(http, FUSION, code))["stdout"] == "shared\n"
-        assert stage(run(http, FUSION, code, files={"a": ""}))["stdout"] == "a\n"
+        assert stage(run(http, FUSION, code, files={"a": ""}))["stdout"].startswith("a script-")
         assert run(http, FUSION, fetch_files=["shared"])["files"] == {}
         assert stage(run(http, PISTON, files=[{"name": "b.py", "content": code}]))["stdout"] == "b.py\n"
     assert [path.name for path in tmp_path.iterdir()] == ["shared"]

@@ -254,9 +254,10 @@ def test_a_long_batch_does_not_keep_others_waiting(narrow, client, workspace, po
     (workspace / "order").write_text("")
     with occupied(client):
         batch = pool.submit(client.post, "/v1/batch", json={"code": note("b"), "inputs": [""] * (20 if headers else 2)})
-        assert eventually(lambda: load(client)[0] == (20 if headers else 2))
-        other = pool.submit(client.post, "/v1/execute", json={"code": note("o")}, headers=headers)
+        # The batch itself counts as one.
         assert eventually(lambda: load(client)[0] == (21 if headers else 3))
+        other = pool.submit(client.post, "/v1/execute", json={"code": note("o")}, headers=headers)
+        assert eventually(lambda: load(client)[0] == (22 if headers else 4))
     assert (batch.result().status_code, other.result().status_code) == (200, 200)
     assert (workspace / "order").read_text().index("o") == 1
 

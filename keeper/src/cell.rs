@@ -249,7 +249,7 @@ fn retire_from_parent(plan: &Plan) -> io::Result<()> {
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     // To be raised again for removing a control group, and for renewing a session's mounts.
     let mut needed = CapabilitySet::DAC_OVERRIDE;
-    needed.set(CapabilitySet::SYS_ADMIN, plan.tier == Tier::Namespaces && plan.view.has_exceptions());
+    needed.set(CapabilitySet::SYS_ADMIN, plan.tier == Tier::Namespaces && plan.shares_folders);
     Ok(set_capabilities(CapabilitySet::empty(), rustix::thread::capabilities(None)?.permitted & needed)?)
 }
 

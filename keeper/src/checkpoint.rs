@@ -13,8 +13,8 @@ use crate::{CONTROL_FD, pages, sys, wire};
 
 /// The keeper spares a process of this name when it ends an interpreter.
 pub(crate) const NAME: &std::ffi::CStr = c"cell-checkpoint";
-/// A run of this many closed descriptors ends the search for open ones.
-const DESCRIPTOR_STEP: RawFd = 128;
+/// Descriptors are searched this many at a time, until the second half of them is closed.
+const DESCRIPTOR_STEP: RawFd = 1024;
 
 /// Takes a checkpoint, whose socket to the server is next on [`CONTROL_FD`]. The copy exits when
 /// that closes. Returns false in the caller, and true in a copy that the server has woken.
@@ -43,6 +43,19 @@ pub unsafe extern "C" fn toolcell_checkpoint(as_sibling: bool) -> bool {
     }
     sys::restore_signals(&signals);
     is_copy
+}
+
+/// A number that changes with the regular files that are open for writing, and is 0 without any.
+#[unsafe(no_mangle)]
+pub extern "C" fn toolcell_written_files() -> u32 {
+    let identity = |number: RawFd| {
+        // SAFETY: it was just found open, and is only asked about.
+        let fd = unsafe { BorrowedFd::borrow_raw(number) };
+        rustix::fs::fcntl_getfl(fd).ok().filter(|flags| *flags & OFlags::ACCMODE != OFlags::RDONLY)?;
+        let found = rustix::fs::fstat(fd).ok().filter(|found| FileType::from_raw_mode(found.st_mode).is_file())?;
+        Some((found.st_ino as u32).wrapping_mul(number as u32 * 2 + 1))
+    };
+    open_descriptors().into_iter().filter(|&number| number > 2).filter_map(identity).fold(0, u32::wrapping_add)
 }
 
 /// Closes `settling` once it shares nothing more, and waits for its own standard descriptors.
@@ -110,7 +123,7 @@ fn open_descriptors() -> Vec<RawFd> {
             break;
         }
         open.extend(numbers.zip(polled).filter(|(_, fd)| !fd.revents().contains(PollFlags::NVAL)).map(|found| found.0));
-        if open.last().is_none_or(|&last| last < first) {
+        if open.last().is_none_or(|&last| last < first + DESCRIPTOR_STEP / 2) {
             break;
         }
     }

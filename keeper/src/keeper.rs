@@ -10,6 +10,7 @@ use rustix::io::Errno;
 use rustix::process::{Pid, WaitOptions};
 
 use crate::cgroup::Cgroups;
+use crate::guards::Guards;
 use crate::member::Member;
 use crate::supervisor::Supervisor;
 use crate::watchdog::Watchdog;
@@ -27,8 +28,7 @@ pub(crate) struct Keeper {
     pub members: Vec<Member>,
     pub supervisors: Vec<Supervisor>,
     pub watchdog: Watchdog,
-    /// The paths that a script may not make, once one has begun.
-    pub forbidden: Vec<PathBuf>,
+    pub guards: Guards,
     pub ending: Ending,
     child_signals: Option<OwnedFd>,
 }
@@ -51,7 +51,7 @@ impl Keeper {
             members: Vec::new(),
             supervisors: Vec::new(),
             watchdog: Watchdog::default(),
-            forbidden: Vec::new(),
+            guards: Guards::default(),
             ending: Ending::default(),
             child_signals: None,
         }
@@ -74,7 +74,7 @@ impl Keeper {
         }
         self.kill_all();
         if let Exit::ServerLeft = exit {
-            self.quarantine();
+            self.guards.inspect();
         } else {
             (self.ending.cpu_seconds, self.ending.peak_memory_kb) = sys::usage_of_children();
             let ending = std::mem::take(&mut self.ending);
@@ -94,7 +94,11 @@ impl Keeper {
         self.child_signals = Some(sys::child_signals()?);
         loop {
             let retries = self.supervisors.iter().filter_map(Supervisor::next_retry);
-            let wait = retries.chain(self.watchdog.due).min().map(|due| due.saturating_duration_since(Instant::now()));
+            let wait = retries
+                .chain(self.watchdog.due)
+                .chain(self.guards.due)
+                .min()
+                .map(|due| due.saturating_duration_since(Instant::now()));
             let members = self.members.iter().map(|member| member.socket.as_ref().unwrap_or(&self.server));
             let sockets = [&self.server].into_iter().chain(&self.child_signals).chain(members).map(AsFd::as_fd);
             let watched = sockets.chain(self.supervisors.iter().map(AsFd::as_fd));
@@ -121,19 +125,23 @@ impl Keeper {
             };
             if let Some(exit) = exit.or_else(|| self.hold_limits()) {
                 return Ok(exit);
+            } else if self.guards.due.is_some_and(|due| due <= Instant::now())
+                && self.guards.patrol(&self.plan).is_err()
+            {
+                return Ok(Exit::Ended);
             }
         }
     }
 
-    /// In a session, a limit ends only the interpreters that are running a script.
-    fn hold_limits(&mut self) -> Option<Exit> {
-        let is_running = |member: &Member| member.watched_since.is_some();
-        let limit = self.watchdog.check(&self.plan, self.members.iter().any(is_running))?;
-        if !self.members.iter().any(|member| member.socket.is_some() && is_running(member)) {
+    /// In a session, a limit ends the interpreters that are running a script, or else all, and spares their checkpoints.
+    pub(crate) fn hold_limits(&mut self) -> Option<Exit> {
+        let is_any_running = self.members.iter().any(|member| member.watched_since.is_some());
+        let limit = self.watchdog.check(&self.plan, is_any_running)?;
+        if self.members.iter().all(|member| member.socket.is_none()) {
             self.ending.killed_for = Some(limit);
             return Some(Exit::Ended);
         }
-        for member in self.members.iter_mut().filter(|member| is_running(member)) {
+        for member in self.members.iter_mut().filter(|member| member.watched_since.is_some() == is_any_running) {
             member.killed_for = Some(limit);
             member.kill();
         }
@@ -155,6 +163,11 @@ impl Keeper {
                 }
             }
             if ended.iter().filter(|(member, _)| member.kill_orphans(self.members.is_empty())).count() == 0 {
+                if !ended.is_empty() && !self.watchdog.excuse(&self.plan) {
+                    self.ending.killed_for = Some(Limit::Scratch);
+                    self.members.extend(ended.into_iter().map(|(member, _)| member));
+                    return Some(Exit::Ended);
+                }
                 for (member, mut ending) in ended {
                     ending.cpu_seconds =
                         member.watched_since.map_or(0.0, |then| ending.cpu_seconds - then.cpu).max(0.0);
@@ -208,13 +221,9 @@ impl Keeper {
         }
     }
 
-    fn quarantine(&self) -> Vec<PathBuf> {
-        self.forbidden.iter().filter_map(|path| leftovers::quarantine(path)).collect()
-    }
-
     /// Adds what the cell has done to its limits and its files since the last account.
     pub(crate) fn complete(&mut self, mut ending: Ending) -> Ending {
-        ending.quarantined = self.quarantine();
+        ending.quarantined = self.guards.quarantined();
         if ending.exit_code != 0 || self.members.iter().any(|member| member.socket.is_some()) {
             ending.reached = self.cgroups.limits_reached();
             let full = |path| rustix::fs::statvfs(path).is_ok_and(|space| space.f_bavail == 0 || space.f_favail == 0);

@@ -10,6 +10,7 @@ mod cell;
 mod cgroup;
 mod checkpoint;
 mod failure;
+mod guards;
 mod keeper;
 mod landlock;
 mod leftovers;

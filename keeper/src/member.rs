@@ -15,8 +15,10 @@ pub(crate) struct Member {
     pub socket: Option<OwnedFd>,
     /// Its times when its run was first watched. `None` between runs.
     pub watched_since: Option<Times>,
-    /// The processes that earlier runs left beneath it.
+    /// The processes that its earlier runs left.
     pub earlier: HashSet<i32>,
+    pub was_interrupted: bool,
+    pub is_killed: bool,
     pub killed_for: Option<Limit>,
     /// Held open, so that the Landlock rule on this folder keeps matching.
     _own_proc: Option<File>,
@@ -25,11 +27,21 @@ pub(crate) struct Member {
 impl Member {
     pub(crate) fn new(plan: &Plan, pid: i32, socket: Option<OwnedFd>) -> Self {
         let _own_proc = (plan.tier == Tier::Landlock).then(|| File::open(format!("/proc/{pid}")).ok()).flatten();
-        Member { pid, socket, watched_since: None, earlier: HashSet::new(), killed_for: None, _own_proc }
+        Member {
+            pid,
+            socket,
+            watched_since: None,
+            earlier: HashSet::new(),
+            was_interrupted: false,
+            is_killed: false,
+            killed_for: None,
+            _own_proc,
+        }
     }
 
     /// Kills it with all that is beneath it, which the keeper could not tell from others' afterwards.
-    pub(crate) fn kill(&self) {
+    pub(crate) fn kill(&mut self) {
+        self.is_killed = true;
         self.signal(libc::SIGSTOP);
         self.descendants().into_iter().for_each(|pid| drop(sys::kill(pid, libc::SIGKILL)));
         self.signal(libc::SIGKILL);
@@ -41,8 +53,16 @@ impl Member {
         }
     }
 
-    pub(crate) fn descendants(&self) -> Vec<i32> {
-        if self.is_in_cell() { tree::beneath(self.pid) } else { Vec::new() }
+    /// With the orphans among them, which are known by their process session.
+    pub(crate) fn descendants(&self) -> HashSet<i32> {
+        let beneath = if self.is_in_cell() { tree::beneath(self.pid) } else { Vec::new() };
+        let all = tree::beneath(tree::own_pid()).into_iter();
+        all.filter(|&pid| pid != self.pid && self.leads(pid)).chain(beneath).collect()
+    }
+
+    fn leads(&self, pid: i32) -> bool {
+        rustix::process::getsid(rustix::process::Pid::from_raw(pid))
+            .is_ok_and(|session| session.as_raw_pid() == self.pid)
     }
 
     /// A script may have named a process that another has reaped, and whose id is now a stranger's.
@@ -61,10 +81,9 @@ impl Member {
     pub(crate) fn kill_orphans(&self, was_alone: bool) -> bool {
         let is_checkpoint =
             |pid| tree::field(pid, "status", "Name").is_some_and(|name| name.as_bytes() == checkpoint::NAME.to_bytes());
-        let session_of = |pid| rustix::process::getsid(rustix::process::Pid::from_raw(pid)).map(|id| id.as_raw_pid());
         let mut found = false;
         tree::walk(tree::own_pid(), |pid, _| {
-            if session_of(pid) == Ok(self.pid) || was_alone && !is_checkpoint(pid) {
+            if self.leads(pid) || was_alone && !is_checkpoint(pid) {
                 found |= sys::kill(pid, libc::SIGKILL).is_ok();
             }
             ControlFlow::Continue(())

@@ -1,6 +1,7 @@
 //! What a keeper does for each of the server's orders.
 
-use std::io;
+use std::fs::File;
+use std::io::{self, Read};
 use std::os::fd::{AsFd, OwnedFd};
 
 use rustix::process::{Pid, PidfdFlags, Resource, Rlimit};
@@ -9,10 +10,12 @@ use crate::failure::{Result, Step};
 use crate::keeper::{Exit, Keeper};
 use crate::member::Member;
 use crate::wire::{self, Ending, Order, Report};
-use crate::{Tier, cell, mounts, tree};
+use crate::{cell, tree};
 
 /// The runner's handler for it flushes output and unwinds the script.
 const INTERRUPT: i32 = libc::SIGXCPU;
+/// For the checkpoints of a fork and of its session, and for the next one while the last is still ending.
+const TASKS_TO_SPARE: u64 = 4;
 
 impl Keeper {
     pub(crate) fn obey_for_cell(&mut self) -> io::Result<Option<Exit>> {
@@ -24,14 +27,22 @@ impl Keeper {
                 let lowered = self.lower_memory(bytes).map_or_else(Report::Failed, |()| Report::Ready);
                 wire::send(&self.server, &lowered, &[])?;
             }
-            (Order::Follow(None), Some(socket), Some(only)) => {
+            (Order::Follow { pid: None, .. }, Some(socket), Some(only)) => {
+                self.guards.renew(&self.plan).map_err(io::Error::other)?;
                 // The old one holds a folder open until the new one does.
                 let first = self.members.remove(only);
                 self.follow(Ok(first.pid), socket);
             }
-            (Order::Follow(Some(pid)), Some(socket), None) => {
+            (Order::Follow { pid: Some(pid), is_fork }, Some(socket), None) => {
                 let is_new = tree::is_beneath(pid, tree::own_pid()) && self.members.iter().all(|old| old.pid != pid);
-                self.follow(is_new.then_some(pid).ok_or("it has ended").step("follow an interpreter"), socket);
+                let most = self.plan.limits.tasks;
+                let checked = match is_fork && tree::census(most).1 + TASKS_TO_SPARE > most {
+                    true => Err(format!(
+                        "the cell is at its limit of {most} processes; close a fork, or raise processes in the profile"
+                    )),
+                    false => is_new.then_some(pid).ok_or_else(|| "its interpreter has ended".into()),
+                };
+                self.follow(checked.step("copy the session"), socket);
             }
             (Order::Spawn, Some(socket), None) => {
                 let Ok([control, stdin, stdout, stderr]) = <[_; 4]>::try_from(fds.collect::<Vec<_>>()) else {
@@ -45,7 +56,7 @@ impl Keeper {
                     }
                 }
             }
-            (order, _, Some(only)) => self.obey(only, order),
+            (order, _, Some(only)) => self.obey(only, order, None),
             _ => {}
         }
         Ok(None)
@@ -55,7 +66,7 @@ impl Keeper {
         let member = &mut self.members[index];
         match wire::receive_order(member.socket.as_ref().unwrap_or(&self.server))? {
             Some((Order::Kill, _)) => member.kill(),
-            Some((order, _)) => self.obey(index, order),
+            Some((order, mut fds)) => self.obey(index, order, fds.pop()),
             None => {
                 member.kill();
                 // A socket that is never readable, until its end is noticed.
@@ -66,41 +77,56 @@ impl Keeper {
     }
 
     /// The orders that concern one interpreter's run.
-    fn obey(&mut self, index: usize, order: Order) {
+    fn obey(&mut self, index: usize, order: Order, file: Option<OwnedFd>) {
         let member = &mut self.members[index];
         let reply = match order {
-            Order::Begin => {
-                self.forbidden.clone_from(&self.plan.view.absent);
-                return;
-            }
+            Order::Begin => return self.guards.begin(&self.plan),
             Order::Watch => {
                 member.watched_since.get_or_insert_with(|| tree::times(member.pid));
                 self.watchdog.start(&self.plan);
                 return;
             }
-            Order::Interrupt => return member.signal(INTERRUPT),
+            Order::Interrupt => {
+                let is_repeated = std::mem::replace(&mut member.was_interrupted, true);
+                if !is_repeated || member.socket.is_some() {
+                    member.signal(INTERRUPT);
+                }
+                if is_repeated && member.socket.is_some() {
+                    member.kill_started();
+                }
+                return;
+            }
             Order::Measure => {
                 Report::Waited(tree::times(member.pid).waited_since(member.watched_since.unwrap_or_default()))
             }
             Order::Resume => {
-                member.earlier = member.descendants().into_iter().collect();
-                self.renew_guards().map_or_else(Report::Failed, |()| Report::Ready)
+                member.earlier = member.descendants();
+                file.map_or(Ok(()), |file| self.adopt_view(file.into())).map_or_else(Report::Failed, |()| Report::Ready)
             }
             Order::Settle { was_stopped } => {
                 if was_stopped {
                     member.kill_started();
                 }
-                member.earlier.clear();
-                member.watched_since = None;
+                (member.earlier, member.was_interrupted) = (member.descendants(), false);
+                // Before its next checkpoint is taken, while there is still one to go back to.
+                member.watched_since.get_or_insert_default();
+                self.watchdog.start(&self.plan);
+                self.hold_limits();
+                if self.members[index].is_killed {
+                    return;
+                }
+                self.members[index].watched_since = None;
                 Report::Settled(self.complete(Ending::default()))
             }
-            Order::Kill | Order::LowerMemory(_) | Order::Follow(_) | Order::Spawn => return,
+            Order::Kill | Order::LowerMemory(_) | Order::Follow { .. } | Order::Spawn => return,
         };
         // If the server has dropped this interpreter, that is noticed next.
         let _ = wire::send(self.members[index].socket.as_ref().unwrap_or(&self.server), &reply, &[]);
     }
 
     fn follow(&mut self, pid: Result<i32>, socket: OwnedFd) {
+        // What copying it ran into is no script's doing.
+        self.cgroups.limits_reached();
         let open = |pid| rustix::process::pidfd_open(Pid::from_raw(pid)?, PidfdFlags::empty()).ok();
         match pid {
             Ok(pid) => {
@@ -112,14 +138,12 @@ impl Keeper {
         }
     }
 
-    /// The host may have replaced or removed a guarded file since the last run, and its mount with it.
-    fn renew_guards(&mut self) -> Result<()> {
-        let removed = match self.plan.tier {
-            Tier::Namespaces => cell::with_privileges(|| mounts::renew(&self.plan))?,
-            Tier::Landlock | Tier::None => Vec::new(),
-        };
-        self.forbidden = [&self.plan.view.absent[..], &removed].concat();
-        Ok(())
+    fn adopt_view(&mut self, mut file: File) -> Result<()> {
+        self.guards.inspect();
+        let mut bytes = Vec::new();
+        file.read_to_end(&mut bytes).step("read the view")?;
+        self.plan.view = postcard::from_bytes(&bytes).step("read the view")?;
+        self.guards.renew(&self.plan)
     }
 
     fn lower_memory(&mut self, bytes: u64) -> Result<()> {

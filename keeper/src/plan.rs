@@ -47,6 +47,8 @@ pub struct Plan {
     pub private: PathBuf,
     pub workspace: PathBuf,
     pub workspace_is_writable: bool,
+    /// Whether the view has folders of the user's.
+    pub shares_folders: bool,
     pub view: View,
     /// Files to create, by their full path in the cell.
     pub files: Vec<(PathBuf, String)>,

@@ -4,6 +4,8 @@ use std::fmt::Display;
 use std::fs;
 use std::ops::ControlFlow;
 
+use crate::sys;
+
 pub(crate) fn own_pid() -> i32 {
     rustix::process::getpid().as_raw_pid()
 }
@@ -51,6 +53,37 @@ pub fn is_beneath(mut id: i32, keeper: i32) -> bool {
         id = parent;
     }
     false
+}
+
+/// Tells cheaply whether any process of the cell has run. Only one that has can have started another.
+#[derive(Default)]
+pub(crate) struct Stillness(Option<Vec<(i32, Option<u64>)>>);
+
+impl Stillness {
+    pub(crate) fn has_lasted(&self) -> bool {
+        self.0.as_ref().is_some_and(|seen| seen.iter().all(|&(pid, time)| time.is_some() && sys::cpu_time(pid) == time))
+    }
+
+    pub(crate) fn restart(&mut self) {
+        const MAX_PROCESSES: usize = 4096;
+        let mut seen = Vec::new();
+        walk(own_pid(), |pid, _| {
+            seen.push((pid, sys::cpu_time(pid)));
+            if seen.len() < MAX_PROCESSES { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        });
+        self.0 = (seen.len() < MAX_PROCESSES).then_some(seen);
+    }
+}
+
+/// The cell's processes, and their threads' number, which stops counting past `limit`.
+pub(crate) fn census(limit: u64) -> (Vec<i32>, u64) {
+    let (mut processes, mut tasks) = (Vec::new(), 0);
+    walk(own_pid(), |pid, threads| {
+        processes.push(pid);
+        tasks += threads;
+        if tasks > limit { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    });
+    (processes, tasks)
 }
 
 /// In seconds.

@@ -2,7 +2,6 @@
 
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, Metadata};
-use std::ops::ControlFlow;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
@@ -10,12 +9,17 @@ use std::time::{Duration, Instant};
 use rustix::fs::{AtFlags, CWD, Dir, FileType};
 
 use crate::leftovers::open_folder;
-use crate::{Limit, Plan, Watched, sys, tree};
+use crate::tree::{self, Stillness};
+use crate::{Limit, Plan, Watched};
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(5);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 /// What a file or folder costs at the least, so that empty ones are limited too.
 const BLOCK: u64 = 4096;
+/// Room for the scripts that clear up, and how far past its limit a session's scratch space may ever be.
+const EXCUSED_SLACK: u64 = 1 << 20;
+const MAX_EXCUSED: u64 = 1 << 30;
+const MEMORY_SLACK: u64 = 8 << 20;
 /// Past this a tree is not measured, and counts as full.
 const MAX_DEPTH: usize = 256;
 
@@ -23,8 +27,13 @@ const MAX_DEPTH: usize = 256;
 pub(crate) struct Watchdog {
     /// `None` until it is started.
     pub due: Option<Instant>,
-    /// The processes of the last sample, with the processor time that each had had.
-    seen: Vec<(i32, Option<u64>)>,
+    stillness: Stillness,
+    /// The scratch space that was in use when a script was last stopped for it. Its files outlast it,
+    /// and a session's next script must be able to remove them.
+    excused: u64,
+    was_over: bool,
+    /// A session that is right at its memory limit needs a little more to run the script that frees some.
+    memory_slack: u64,
 }
 
 impl Watchdog {
@@ -37,42 +46,53 @@ impl Watchdog {
         let started = Instant::now();
         self.due.filter(|due| *due <= started)?;
         // A thousand idle sessions should not keep a processor busy.
-        let is_still = || !self.seen.is_empty() && self.seen.iter().all(|&(pid, time)| sys::cpu_time(pid) == time);
-        if !is_running && is_still() {
+        if !is_running && self.stillness.has_lasted() {
             self.due = Some(started + LONGEST_PAUSE);
             return None;
+        } else if !is_running {
+            self.stillness.restart();
         }
-        self.seen.clear();
-        let over = sample(plan, &mut self.seen).err();
+        let over = self.sample(plan).err();
+        if over == Some(Limit::Memory) {
+            self.memory_slack = MEMORY_SLACK;
+        }
+        self.was_over |= over == Some(Limit::Scratch);
         // Killed processes take a moment to give their memory back.
         let shortest = if over.is_some() { LONGEST_PAUSE } else { SHORTEST_PAUSE };
         self.due = Some(Instant::now() + (started.elapsed() * 20).clamp(shortest, LONGEST_PAUSE));
         over
     }
-}
 
-fn sample(plan: &Plan, seen: &mut Vec<(i32, Option<u64>)>) -> Result<(), Limit> {
-    let limits = &plan.limits;
-    let mut tasks = 0;
-    tree::walk(tree::own_pid(), |pid, threads| {
-        seen.push((pid, sys::cpu_time(pid)));
-        tasks += threads;
-        if tasks > limits.tasks { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
-    });
-    let processes: Vec<_> = seen.iter().map(|&(pid, _)| pid).collect();
-    let Watched { memory, tasks: watch_tasks, scratch } = limits.watched;
-    if watch_tasks && tasks > limits.tasks {
-        return Err(Limit::Tasks);
+    /// Once the scripts that were over a limit are gone. False if they have left too much.
+    pub(crate) fn excuse(&mut self, plan: &Plan) -> bool {
+        if std::mem::take(&mut self.was_over) {
+            self.excused = scratch_used(plan).saturating_add(EXCUSED_SLACK);
+        }
+        self.excused <= plan.limits.scratch_bytes + MAX_EXCUSED
     }
-    let (in_memory, on_disk) = nameless_files(&processes);
-    if memory && exceeds_memory(&processes, limits.memory_bytes.saturating_sub(in_memory + shared_mappings(&processes)))
-    {
-        return Err(Limit::Memory);
+
+    fn sample(&mut self, plan: &Plan) -> Result<(), Limit> {
+        let (limits, Watched { memory, tasks: watch_tasks, scratch }) = (&plan.limits, plan.limits.watched);
+        let (processes, tasks) = tree::census(limits.tasks);
+        if watch_tasks && tasks > limits.tasks {
+            return Err(Limit::Tasks);
+        }
+        let (in_memory, on_disk) = nameless_files(&processes);
+        if memory
+            && exceeds_memory(
+                &processes,
+                (limits.memory_bytes + self.memory_slack).saturating_sub(in_memory + shared_mappings(&processes)),
+            )
+        {
+            return Err(Limit::Memory);
+        }
+        match if scratch { on_disk.saturating_add(scratch_used(plan)) } else { 0 } {
+            used if used <= limits.scratch_bytes => self.excused = 0,
+            used if used > self.excused => return Err(Limit::Scratch),
+            _ => {}
+        }
+        Ok(())
     }
-    if scratch && on_disk.saturating_add(scratch_used(plan)) > limits.scratch_bytes {
-        return Err(Limit::Scratch);
-    }
-    Ok(())
 }
 
 fn exceeds_memory(processes: &[i32], limit: u64) -> bool {

@@ -28,17 +28,20 @@ pub enum Order {
     Watch,
     /// Answered by `Waited`.
     Measure,
-    /// Ask the interpreter to flush its output and unwind.
+    /// Ask the interpreter to flush its output and unwind. A session's second one also kills what the run has started.
     Interrupt,
     Kill,
     /// To this many bytes. Answered by `Ready` or `Failed`.
     LowerMemory(u64),
     /// Make this process, or else the cell's first interpreter, a session's: its end is not the cell's.
     /// Carries a socket for its orders, on which `Ready` answers with a pidfd, or `Failed`.
-    Follow(Option<i32>),
+    Follow {
+        pid: Option<i32>,
+        is_fork: bool,
+    },
     /// Start a new interpreter, and follow it. After that socket come its control and standard descriptors.
     Spawn,
-    /// A session's next script is about to run. Answered by `Ready` or `Failed`.
+    /// A session's next script is about to run. May carry a file with a newer view. Answered by `Ready` or `Failed`.
     Resume,
     /// A session's script has ended. Answered by `Settled`.
     Settle {

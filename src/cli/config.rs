@@ -59,7 +59,9 @@ pub fn parse(text: &str, folder: &Path) -> Result<Config> {
                 }
                 // These two also take a bare name.
                 Value::String(text) if name == "python" && !text.contains('/') => text.into(),
-                Value::String(text) if name == "profile" && ["default", "strict"].contains(&&*text) => text.into(),
+                Value::String(text) if name == "profile" && ["default", "strict", "hermes"].contains(&&*text) => {
+                    text.into()
+                }
                 Value::String(text) if is_path => folder.join(text).into(),
                 Value::String(text) => text.into(),
                 Value::Integer(number) => number.to_string().into(),

@@ -2,6 +2,7 @@
 
 pub mod config;
 mod doctor;
+mod hermes;
 mod options;
 mod run;
 mod serve;
@@ -37,6 +38,8 @@ enum Command {
     Serve(Box<serve::Arguments>),
     /// Show what this machine can enforce, by trying it, and how to mend what it cannot
     Doctor(doctor::Arguments),
+    /// Have the Hermes agent's `execute_code` run in toolcell, undo that, or prove that it does
+    Hermes(hermes::Arguments),
 }
 
 pub fn main() -> ExitCode {
@@ -55,6 +58,7 @@ pub fn main() -> ExitCode {
                 match command {
                     Command::Run(arguments) => run::run(*arguments).await,
                     Command::Serve(arguments) => serve::serve(*arguments).await,
+                    Command::Hermes(arguments) => hermes::hermes(arguments),
                     Command::Doctor(arguments) => doctor::doctor(arguments).await,
                 }
             });

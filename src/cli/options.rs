@@ -16,7 +16,7 @@ pub struct SandboxOptions {
     /// The script's current folder, which it may change [default: a new one, discarded afterwards]
     #[arg(long, value_name = "DIR")]
     pub workspace: Option<PathBuf>,
-    /// `default`, `strict` or a TOML file
+    /// `default`, `strict`, `hermes` or a TOML file
     #[arg(long, value_name = "NAME|FILE")]
     profile: Option<PathBuf>,
     /// The interpreter [default: the active virtual environment's, else python3]
@@ -34,12 +34,18 @@ pub struct SandboxOptions {
     /// Tool calls that a script may have in flight at once [default: 64]
     #[arg(long, value_name = "N")]
     max_concurrency: Option<u64>,
+    /// Tool calls that a script may make [default: 10000]
+    #[arg(long, value_name = "N")]
+    max_tool_calls: Option<u64>,
     /// Let scripts read this folder or file too
     #[arg(long, value_name = "DIR")]
     read: Vec<PathBuf>,
     /// Let scripts read and write this folder or file too
     #[arg(long, value_name = "DIR")]
     write: Vec<PathBuf>,
+    /// Keep this folder or file unreadable, even inside an opened folder
+    #[arg(long, value_name = "DIR")]
+    hide: Vec<PathBuf>,
     /// Set a variable for scripts, or without a value pass yours on
     #[arg(long, value_name = "NAME[=VALUE]")]
     setenv: Vec<String>,
@@ -64,6 +70,8 @@ impl SandboxOptions {
         limits.timeout_seconds = self.timeout.unwrap_or(limits.timeout_seconds);
         limits.memory_mb = self.memory_mb.unwrap_or(limits.memory_mb);
         limits.max_concurrency = self.max_concurrency.unwrap_or(limits.max_concurrency);
+        limits.tool_calls = self.max_tool_calls.unwrap_or(limits.tool_calls);
+        profile.files.hide.extend(self.hide);
         profile.files.read.extend(self.read);
         profile.files.write.extend(self.write);
         profile.process.env.extend(self.setenv);

@@ -88,8 +88,6 @@ pub async fn serve(mut arguments: Arguments) -> Result<u8> {
     let mut open_files = rustix::process::getrlimit(Resource::Nofile);
     open_files.current = open_files.maximum;
     let _ = rustix::process::setrlimit(Resource::Nofile, open_files);
-    // One that an earlier server left must not be taken for this one's.
-    let _ = arguments.ready_file.as_ref().map(std::fs::remove_file);
     let orphaned = CancellationToken::new();
     if arguments.exit_with_parent {
         watch_parent(orphaned.clone()).context("watch the parent process")?;
@@ -129,6 +127,8 @@ async fn listen(arguments: Arguments, config: Config, orphaned: CancellationToke
     let tls = tls_cert.zip(tls_key).map(|(certificates, key)| tls(&certificates, &key)).transpose()?;
     let scheme = if tls.is_some() { "https" } else { "http" };
     let server = Server::bind(address, tls, arguments.client_timeout)?;
+    // One that an earlier server left must not be taken for this one's.
+    let _ = ready_file.as_ref().map(std::fs::remove_file);
 
     let (engine, address, stop) = (Arc::new(Engine::start(config).await?), server.address()?, told_to_stop()?);
     let serve = async {

@@ -4,11 +4,11 @@ use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, FileType};
+use rustix::fs::{AtFlags, FileType, OFlags};
 use toolcell_keeper::private;
 
 use super::Artifact;
-use crate::util::{is_seen, list_beneath, mark_seen, open_regular, read_regular};
+use crate::util::{is_seen, list_beneath, mark_seen, open_beneath, open_regular, read_regular};
 
 const MAX_FILES: usize = 1000;
 const MAX_ENTRIES: usize = 10 * MAX_FILES;
@@ -38,6 +38,17 @@ pub fn artifacts(private: &OwnedFd, out: &str, mut budget: usize) -> (Vec<Artifa
 pub fn discarded(workspace: &OwnedFd) -> Vec<String> {
     let (paths, is_cut_short) = files_in(workspace, Path::new(""));
     paths.iter().map(|path| path.to_string_lossy().into_owned()).chain(is_cut_short.then(|| "…".into())).collect()
+}
+
+/// Frees the scratch space that a session's artifacts and long output take, for its forks.
+pub fn remove_outputs(private: &OwnedFd, out: &str) {
+    let Ok(folder) = open_beneath(private, Path::new(out), OFlags::DIRECTORY) else { return };
+    for (name, _) in list_beneath(&folder, Path::new("")).into_iter().flatten().take(MAX_ENTRIES) {
+        let _ = rustix::fs::unlinkat(&folder, name, AtFlags::empty());
+    }
+    for (suffix, flags) in [("", AtFlags::REMOVEDIR), (".stdout", AtFlags::empty()), (".stderr", AtFlags::empty())] {
+        let _ = rustix::fs::unlinkat(private, format!("{out}{suffix}"), flags);
+    }
 }
 
 fn files_in(root: &OwnedFd, top: &Path) -> (Vec<PathBuf>, bool) {

@@ -30,9 +30,9 @@ pub struct Account {
     pub exit_code: u8,
     pub cpu_seconds: f64,
     pub peak_memory_kb: u64,
-    /// It has other threads, or child processes.
+    /// It has other threads or child processes, or has had children that may have left some.
     pub has_company: u8,
-    /// It has more threads than before the run.
+    /// A thread that the run started is still there.
     pub left_threads: u8,
 }
 

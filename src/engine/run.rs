@@ -29,7 +29,7 @@ pub(super) struct Run<'a> {
     pub request: Request,
     pub limits: Limits,
     pub broker: Arc<Broker>,
-    workspace: Arc<Workspace>,
+    pub workspace: Arc<Workspace>,
     turn: Turn,
     started: Instant,
 }
@@ -57,7 +57,7 @@ impl<'a> Run<'a> {
         cell: &Enclosure,
         narrowing: Arc<Narrowing>,
     ) -> Self {
-        let workspace = Arc::new(cell.workspace.for_run());
+        let workspace = Arc::new(cell.workspace_for_run());
         let router = Arc::new(Router { workspace: workspace.clone(), caller: request.caller.take() });
         let broker =
             Broker::new(request.allowlist.clone(), router, limits, engine.audit.clone(), request.trace_id.clone());
@@ -157,7 +157,7 @@ impl<'a> Run<'a> {
     pub async fn once(mut self, mut cell: Lease, is_throw_away: bool) -> Result<RunResult> {
         transfer::put(&self.workspace, std::mem::take(&mut self.request.files), is_throw_away).await?;
         if self.limits.memory_mb < self.engine.limits().memory_mb {
-            cell.enclosure.keeper.ask(Order::LowerMemory(self.limits.memory_mb << 20)).await?;
+            cell.enclosure.keeper.ask(Order::LowerMemory(self.limits.memory_mb << 20), &[]).await?;
         }
         self.started = Instant::now();
         let Request { script, allowlist, .. } = &self.request;

@@ -65,6 +65,7 @@ pub struct Session {
     member: tokio::sync::Mutex<Option<Member>>,
     pub(super) last_used: Mutex<Instant>,
     is_used: Notify,
+    was_last: AtomicBool,
     /// Its place in the table, or why it has ended.
     standing: Mutex<Result<OwnedSemaphorePermit>>,
     pub(super) ended: CancellationToken,
@@ -95,7 +96,7 @@ impl Engine {
         let family = Family {
             cell,
             is_throw_away: workspace.is_none(),
-            checkpoints,
+            checkpoints: checkpoints && self.policy.allows_checkpoints(),
             narrowing,
             allowlist: Mutex::new(allowlist),
             source,
@@ -126,6 +127,7 @@ impl Session {
             member: Some(member).into(),
             last_used: Mutex::new(Instant::now()),
             is_used: Notify::new(),
+            was_last: false.into(),
             standing: Mutex::new(Ok(place)),
             ended: CancellationToken::new(),
         });
@@ -165,7 +167,7 @@ impl Session {
         if member.has_changed || member.has_company || !member.has_checkpoint() {
             member.take_checkpoint();
         }
-        let forked = member.wake_checkpoint(&self.family.cell).await;
+        let forked = member.wake_checkpoint(&self.family.cell, true).await;
         self.rest();
         let out = format!("{}-{}", private::OUT, self.family.last_number.fetch_add(1, Relaxed) + 1);
         Ok(Session::start(self.engine.clone(), self.owner.clone(), self.family.clone(), out, (forked?, place)))
@@ -235,7 +237,7 @@ impl Session {
         let mut standing = self.standing.lock();
         let error = standing.as_ref().err().cloned().unwrap_or_else(|| Error::new(ErrorKind::Gone, why));
         if std::mem::replace(&mut *standing, Err(error.clone())).is_ok() {
-            self.family.open.fetch_sub(1, Relaxed);
+            self.was_last.store(self.family.open.fetch_sub(1, Relaxed) == 1, Relaxed);
         }
         self.engine.sessions.remove(self, error.clone());
         self.ended.cancel();
@@ -244,9 +246,12 @@ impl Session {
 
     async fn release(&self) -> Vec<String> {
         let Some(member) = self.member.lock().await.take() else { return Vec::new() };
-        let Family { cell, is_throw_away, open, .. } = &*self.family;
-        let is_last = open.load(Relaxed) == 0;
+        let Family { cell, is_throw_away, .. } = &*self.family;
+        let is_last = self.was_last.load(Relaxed);
         member.end(is_last).await;
+        if !is_last {
+            leftovers::remove_outputs(&cell.private, &self.out);
+        }
         if is_last && *is_throw_away { leftovers::discarded(&cell.workspace.root) } else { Vec::new() }
     }
 
@@ -266,7 +271,7 @@ impl Session {
         if !member.keeper.has_news() {
             return Ok(false);
         }
-        let woken = if member.has_changed { None } else { member.wake_checkpoint(&self.family.cell).await.ok() };
+        let woken = if member.has_changed { None } else { member.wake_checkpoint(&self.family.cell, false).await.ok() };
         *member = woken.ok_or_else(|| self.lose("its interpreter died between runs, or was stopped at a limit"))?;
         Ok(true)
     }

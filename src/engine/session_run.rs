@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use tokio::time::timeout;
-use toolcell_keeper::wire::{Ending, Order};
+use toolcell_keeper::wire::Ending;
 
 use super::queue::{Ticket, Turn};
 use super::report::{Account, Cause};
@@ -14,7 +14,7 @@ use super::supervise::{KEEPER_PATIENCE, Outcome};
 use super::{FailureKind, Request, RunResult, Session, Status, Variables};
 use crate::error::Context;
 use crate::runtime::{Keeper, Member};
-use crate::sandbox::Limits;
+use crate::sandbox::{Limits, Mechanism};
 use crate::tools::files::transfer;
 use crate::{Error, Result};
 
@@ -72,12 +72,10 @@ impl Session {
     async fn run(&self, member: &mut Member, mut asked: (Request, Limits, Turn)) -> Result<RunResult> {
         let (family, cell) = (&*self.family, &self.family.cell);
         asked.0.allowlist = asked.0.allowlist.filtered(|name| family.narrowing.admits(name))?;
+        let workspace = (!family.is_throw_away).then_some(&*cell.workspace.path);
+        member.resume(cell, workspace).await.map_err(|error| self.lose(&error.message))?;
         let mut run = Run::new(&self.engine, asked, cell, family.narrowing.clone());
-        transfer::put(&cell.workspace, std::mem::take(&mut run.request.files), family.is_throw_away).await?;
-        let needs_keeper = member.has_company || cell.view.has_exceptions();
-        if needs_keeper {
-            member.keeper.ask(Order::Resume).await.map_err(|error| self.lose(&error.message))?;
-        }
+        transfer::put(&run.workspace, std::mem::take(&mut run.request.files), family.is_throw_away).await?;
         if family.checkpoints && member.has_changed {
             member.take_checkpoint();
         }
@@ -85,7 +83,7 @@ impl Session {
         let order = (member.prepare(script, &self.out, &run.request.allowlist.stub, run.broker.clone()))
             .context("hand the script to its session")?;
 
-        let Member { keeper, ends, process, has_company, .. } = member;
+        let Member { keeper, ends, process, has_company, peak_memory_kb, .. } = member;
         let manner = Manner {
             order: &order,
             is_final: |report| report.account.is_some(),
@@ -98,6 +96,10 @@ impl Session {
                 outcome.report.as_ref().and_then(|report| report.account).filter(|_| outcome.ending.is_none());
             if let Some(account) = account {
                 *has_company = account.has_company != 0;
+                // The watchdog would notice only after the next checkpoint had been taken.
+                let has_grown = std::mem::replace(peak_memory_kb, account.peak_memory_kb) < account.peak_memory_kb;
+                let needs_keeper =
+                    has_grown && self.engine.policy.memory == Mechanism::Watchdog || cell.has_forbidden_paths();
                 (outcome.ending, is_alive) = settle(keeper, &outcome, account, needs_keeper, can_restore).await;
             }
             outcome
@@ -121,7 +123,7 @@ impl Session {
 
     async fn restore(&self, member: &mut Member, result: &mut RunResult) -> Variables {
         let may_wake = self.family.checkpoints && !self.ended.is_cancelled();
-        let woken = if may_wake { member.wake_checkpoint(&self.family.cell).await.ok() } else { None };
+        let woken = if may_wake { member.wake_checkpoint(&self.family.cell, false).await.ok() } else { None };
         // As after `os._exit(0)`, which would otherwise pass for a run whose variables last.
         if result.status == Status::Success {
             (result.status, result.error_kind) = (Status::Error, Some(FailureKind::Exit));

@@ -55,6 +55,8 @@ enum Step {
     Deadline,
     /// The keeper has not said how long the script waited.
     TimeOut,
+    /// Half of the grace is over.
+    Insist,
     Kill,
     GiveUp,
 }
@@ -121,6 +123,7 @@ impl Watch<'_> {
                             later(Order::Measure, Step::TimeOut)
                         }
                         Step::Deadline | Step::TimeOut => (false, Step::Kill, deadline),
+                        Step::Insist => (keeper.order(Order::Interrupt).is_ok(), Step::Kill, Instant::now() + half_grace(turn)),
                         Step::Kill => later(Order::Kill, Step::GiveUp),
                         Step::GiveUp => return outcome,
                     };
@@ -132,11 +135,15 @@ impl Watch<'_> {
                     Stop::Timeout
                 }
             };
-            (outcome.stop, outcome.was_watched, next) = (Some(stop), true, Step::Kill);
+            (outcome.stop, outcome.was_watched, next) = (Some(stop), true, Step::Insist);
             broker.close();
             turn.make_way();
             let _ = keeper.order(Order::Watch).and_then(|()| keeper.order(Order::Interrupt));
-            timer.as_mut().reset(Instant::now() + GRACE.mul_f64(turn.slowdown()).min(LONGEST_GRACE));
+            timer.as_mut().reset(Instant::now() + half_grace(turn));
         }
     }
+}
+
+fn half_grace(turn: &Turn) -> Duration {
+    GRACE.mul_f64(turn.slowdown()).min(LONGEST_GRACE) / 2
 }

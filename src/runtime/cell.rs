@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 use rustix::fs::OFlags;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_util::task::AbortOnDropHandle;
@@ -25,6 +26,7 @@ use crate::Result;
 use crate::broker::Broker;
 use crate::error::Context;
 use crate::rpc::{self, Link, Seat, Transport, socket};
+use crate::sandbox::Snapshot;
 use crate::stub::Stub;
 use crate::tools::files::Workspace;
 use crate::util::{memory_file, open_beneath};
@@ -71,7 +73,10 @@ pub struct Enclosure {
     pub private: OwnedFd,
     /// As a script sees it.
     pub private_path: PathBuf,
+    /// The view that it was built with.
     pub view: Arc<View>,
+    /// The newest, in a session.
+    pub(super) snapshot: Mutex<Snapshot>,
     pub(super) address: OsString,
     pub(super) link: Arc<Link>,
     pub(super) factory: Arc<Factory>,
@@ -82,12 +87,13 @@ impl Cell {
     /// Returns once the cell is confined and waits for a script. If it `will_wait`, it rehearses first.
     pub(super) async fn build(
         factory: Arc<Factory>,
-        view: Arc<View>,
+        snapshot: Snapshot,
         workspace: Option<PathBuf>,
         will_wait: bool,
     ) -> Result<Cell> {
         const WHAT: &str = "build a cell";
         let Factory { settings, policy, interpreter, template, tasks } = &*factory;
+        let view = snapshot.view.clone();
         let plan = factory.plan(&view, workspace.as_deref())?;
         let (keeper_socket, their_keeper) = wire::pair().context(WHAT)?;
         let (mut ends, [control, mut stdin, stdout, mut stderr]) = Ends::new().context(WHAT)?;
@@ -123,8 +129,9 @@ impl Cell {
         let transport = listener
             .map(|listener| AbortOnDropHandle::new(tokio::spawn(listener.serve(link.clone(), max_connections))));
         let workspace = Workspace::new(root, plan.workspace, view.clone(), &policy.profile);
-        let (seat, private_path) = (link.new_seat(), plan.private);
-        let enclosure = Enclosure { keeper, workspace, private, private_path, view, address, link, factory, transport };
+        let (seat, private_path, snapshot) = (link.new_seat(), plan.private, Mutex::new(snapshot));
+        let enclosure =
+            Enclosure { keeper, workspace, private, private_path, view, snapshot, address, link, factory, transport };
 
         let setup = enclosure.factory.setup_message(&enclosure, seat.token(), will_wait);
         let Ends { orders, reports, stdout, stderr, .. } = &mut ends;
@@ -195,6 +202,16 @@ impl Cell {
 }
 
 impl Enclosure {
+    /// The file tools' way to the workspace, for one run.
+    pub fn workspace_for_run(&self) -> Workspace {
+        self.workspace.seen_through(self.snapshot.lock().view.clone())
+    }
+
+    /// Whether there are paths that a script may not make.
+    pub fn has_forbidden_paths(&self) -> bool {
+        self.snapshot.lock().view.has_exceptions()
+    }
+
     /// Only for use before a script runs, while the private folder is as the keeper made it.
     fn create(&self, name: &str) -> io::Result<File> {
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;

@@ -47,8 +47,8 @@ impl Keeper {
     }
 
     /// Gives an order that `Ready` answers.
-    pub async fn ask(&self, order: Order) -> Result<()> {
-        self.order(order).context("reach the cell's keeper")?;
+    pub async fn ask(&self, order: Order, fds: &[BorrowedFd<'_>]) -> Result<()> {
+        wire::send(self.socket(), &order, fds).context("reach the cell's keeper")?;
         self.ready().await.map(drop)
     }
 

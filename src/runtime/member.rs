@@ -5,6 +5,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,15 +14,18 @@ use tokio::time::timeout;
 use toolcell_keeper::wire::{self, Order};
 
 use super::ends::read_line;
+use super::factory::Factory;
 use super::marshal::Marshal;
 use super::source::{may_end_in_value, mentions_tools};
 use super::startup::pollable;
 use super::{Cell, Enclosure, Ends, Keeper, Script};
-use crate::Result;
 use crate::broker::Broker;
 use crate::error::Context;
 use crate::rpc::Seat;
+use crate::sandbox::{Snapshot, Tier};
 use crate::stub::Stub;
+use crate::util::memory_file;
+use crate::{Error, Result};
 
 const WAKE_PATIENCE: Duration = Duration::from_secs(30);
 /// How long exit handlers and finalisers may take.
@@ -36,6 +40,8 @@ pub struct Member {
     pub has_company: bool,
     /// Whether a script has run since the last checkpoint was taken.
     pub has_changed: bool,
+    /// The most that it has reported.
+    pub peak_memory_kb: u64,
     checkpoint: Option<OwnedFd>,
     seat: Arc<Seat>,
     /// The stub that it was sent last, with its seat's token.
@@ -65,7 +71,7 @@ impl Member {
     pub async fn first(cell: Cell) -> Result<(Enclosure, Member)> {
         let Cell { mut enclosure, ends, seat, .. } = cell;
         enclosure.open_transport().context("listen for tool calls")?;
-        let followed = enclosure.keeper.follow(Order::Follow(None), &[]).await?;
+        let followed = enclosure.keeper.follow(Order::Follow { pid: None, is_fork: false }, &[]).await?;
         Ok((enclosure, Member::new(followed, ends, seat)))
     }
 
@@ -88,7 +94,17 @@ impl Member {
 
     fn new((keeper, pidfd): (Keeper, Option<OwnedFd>), ends: Ends, seat: Arc<Seat>) -> Self {
         let process = Process(pidfd);
-        Member { keeper, ends, has_company: false, has_changed: true, checkpoint: None, seat, stub: None, process }
+        Member {
+            keeper,
+            ends,
+            has_company: false,
+            has_changed: true,
+            peak_memory_kb: 0,
+            checkpoint: None,
+            seat,
+            stub: None,
+            process,
+        }
     }
 
     /// Orders a new checkpoint in place of the old, and does not wait for it.
@@ -107,7 +123,7 @@ impl Member {
     }
 
     /// Turns the checkpoint into an interpreter of its own.
-    pub async fn wake_checkpoint(&mut self, cell: &Enclosure) -> Result<Member> {
+    pub async fn wake_checkpoint(&mut self, cell: &Enclosure, is_fork: bool) -> Result<Member> {
         const WHAT: &str = "copy the session, which may be at its limit on processes or memory";
         self.has_changed = true;
         let checkpoint = self.checkpoint.take().ok_or("it has no checkpoint").context(WHAT)?;
@@ -116,7 +132,8 @@ impl Member {
         drop(theirs);
         // The keeper follows no process but the cell's own, whatever this says.
         let pid = timeout(WAKE_PATIENCE, read_line(&mut ends.reports)).await.context(WHAT)?.context(WHAT)?;
-        let followed = cell.keeper.follow(Order::Follow(Some(pid.parse().context(WHAT)?)), &[]).await?;
+        let followed =
+            cell.keeper.follow(Order::Follow { pid: Some(pid.parse().context(WHAT)?), is_fork }, &[]).await?;
         Ok(Member::new(followed, ends, cell.link.new_seat()))
     }
 
@@ -129,6 +146,30 @@ impl Member {
             let _ = timeout(END_PATIENCE, checkpoint.read(&mut [0])).await;
         }
         let _ = rustix::io::write(&self.ends.orders, &order("hibernate", Vec::new()));
+    }
+
+    /// Brings the cell's guards up to date with the host's files. `workspace` is `None` if it is a throw-away one.
+    pub async fn resume(&self, cell: &Enclosure, workspace: Option<&Path>) -> Result<()> {
+        let is_current = |snapshot: &Snapshot| snapshot.cells_are_current() && snapshot.search_is_current();
+        if is_current(&cell.snapshot.lock()) {
+            return if self.has_company { self.keeper.ask(Order::Resume, &[]).await } else { Ok(()) };
+        }
+        let Factory { policy, interpreter, .. } = &*cell.factory;
+        let newer = policy.snapshot(&interpreter.folders, workspace)?;
+        let gains_guards = |(path, _): &(PathBuf, _)| newer.view.is_guarded(path) && !cell.view.is_guarded(path);
+        if policy.tier == Tier::Landlock
+            && let Some((path, _)) = newer.view.entries.iter().find(|entry| gains_guards(entry))
+        {
+            return Err(Error::unavailable(format_args!(
+                "{} now holds a repository or another protected file, which the landlock tier can guard only in a new session",
+                path.display()
+            )));
+        }
+        let view = memory_file("view", &postcard::to_allocvec(&*newer.view).context("write the view")?)
+            .context("write the view")?;
+        self.keeper.ask(Order::Resume, &[view.as_fd()]).await?;
+        *cell.snapshot.lock() = newer;
+        Ok(())
     }
 
     /// Readies the script numbered `number`, and returns the orders that start it. `out` is its folder for artifacts.

@@ -144,7 +144,7 @@ impl Pools {
     }
 
     fn build(&self, pool: &Pool, will_wait: bool) -> Building {
-        let building = Cell::build(self.factory.clone(), pool.snapshot.view.clone(), pool.workspace.clone(), will_wait);
+        let building = Cell::build(self.factory.clone(), pool.snapshot.clone(), pool.workspace.clone(), will_wait);
         self.factory.tasks.spawn(async { building.await.map(Box::new) })
     }
 

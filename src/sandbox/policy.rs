@@ -107,6 +107,11 @@ impl Policy {
         &self.user_name
     }
 
+    /// Whether a session has the processes for a checkpoint.
+    pub fn allows_checkpoints(&self) -> bool {
+        self.memory != Mechanism::Rlimit && self.profile.limits.processes >= 4
+    }
+
     pub fn allow_list(&self) -> Option<Filter> {
         (self.tier != Tier::None).then(|| seccomp::allow_list(self.tier))
     }
@@ -150,6 +155,7 @@ impl Policy {
             landlock_abi: self.machine.landlock_abi,
             workspace: workspace.map_or_else(|| private.join(private::WORKSPACE), Into::into),
             workspace_is_writable: files.workspace == WorkspaceAccess::ReadWrite,
+            shares_folders: needs.shares_folders,
             view: view.clone(),
             files: self.name_files(view, &private),
             private,

@@ -12,6 +12,7 @@ use crate::error::Context;
 use crate::{Error, Result};
 
 const STRICT: &str = include_str!("../../sandbox-profiles/strict.toml");
+const HERMES: &str = include_str!("../../sandbox-profiles/hermes.toml");
 const MAX_PROFILE_BYTES: usize = 1 << 20;
 const MAX_TIMEOUT_SECONDS: f64 = 365.0 * 24.0 * 3600.0;
 
@@ -159,11 +160,12 @@ impl Profile {
         match name.to_str() {
             Some("default") => return Ok(Profile::default()),
             Some("strict") => return Profile::parse(STRICT, Path::new("/")),
+            Some("hermes") => return Profile::parse(HERMES, Path::new("/")),
             _ => {}
         }
         let subject = format!("profile {}", name.display());
         let file = std::fs::File::open(name)
-            .blame(format_args!("{subject} is neither `default`, `strict` nor a readable file"))?;
+            .blame(format_args!("{subject} is neither `default`, `strict`, `hermes` nor a readable file"))?;
         let text = std::io::read_to_string(std::io::Read::take(file, MAX_PROFILE_BYTES as u64 + 1)).blame(&subject)?;
         let path = std::path::absolute(name).blame(&subject)?;
         let mut profile = Profile::parse(&text, path.parent().unwrap_or(&path)).blame(&subject)?;

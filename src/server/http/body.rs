@@ -65,9 +65,7 @@ impl FromRequest<Arc<App>> for Whole {
             let Some(frame) = frame else { break };
             bytes.extend(frame.blame("the request's body")?.data_ref().map_or(&[][..], |data| data));
         }
-        let _ = exchange
-            .zip(room.and_then(|mut room| room.split(bytes.len() >> 10)))
-            .map(|(held, used)| held.room.set(used));
+        let _ = exchange.map(|exchange| exchange.room.set(room.and_then(|mut room| room.split(bytes.len() >> 10))));
         Ok(Whole(bytes))
     }
 }

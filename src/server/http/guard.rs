@@ -7,8 +7,9 @@ use std::time::Instant;
 use axum::Router;
 use axum::extract::{MatchedPath, Request};
 use axum::http::uri::Authority;
-use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, Version, header};
 use axum::response::{IntoResponse, Response};
+use hyper::body::Body as _;
 use parking_lot::Mutex;
 use subtle::ConstantTimeEq;
 use tokio::sync::OwnedSemaphorePermit;
@@ -50,8 +51,8 @@ pub(super) struct Client {
 pub(super) struct Exchange {
     /// Its body may name another than its headers do, or continue a run that has one.
     pub trace_id: Mutex<String>,
-    /// What its body takes of the server's room for large ones.
-    pub room: OnceLock<OwnedSemaphorePermit>,
+    /// Set once its body has been read, to what that takes of the server's room for large ones.
+    pub room: OnceLock<Option<OwnedSemaphorePermit>>,
 }
 
 impl Client {
@@ -148,6 +149,7 @@ pub(super) async fn handle(
     let client =
         Client { party: Party { user: Arc::default(), connection }, named_its_trace, exchange: exchange.clone() };
     let mut entry = Entry { app, client, method, started, route: None, status: HUNG_UP };
+    let has_body_in_the_way = request.version() < Version::HTTP_2 && !request.body().is_end_stream();
     let path_token = shorten_path(&mut request);
     let (dialect, mut origin) = (Dialect::of(request.uri().path()), None);
 
@@ -172,6 +174,10 @@ pub(super) async fn handle(
     };
     let mut response = dialect.reword(admit.await.unwrap_or_else(Error::into_response));
 
+    if has_body_in_the_way && exchange.room.get().is_none() {
+        // The connection may end, and a client that was not told would send its next request into that.
+        response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+    }
     add_headers(response.headers_mut(), &entry.client.trace_id(), parent, origin);
     (entry.route, entry.status) = (response.extensions_mut().remove(), response.status().as_u16());
     (response, exchange)

@@ -75,7 +75,11 @@ impl Workspace {
 
     /// The same folder, for one run to `close`.
     pub fn for_run(&self) -> Self {
-        let (root, path, view) = (self.root.clone(), self.path.clone(), self.view.clone());
+        self.seen_through(self.view.clone())
+    }
+
+    pub fn seen_through(&self, view: Arc<View>) -> Self {
+        let (root, path) = (self.root.clone(), self.path.clone());
         Workspace { root, path, view, is_closed: false.into(), ..*self }
     }
 

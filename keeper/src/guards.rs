@@ -1,0 +1,70 @@
+//! Keeps a cell from the files that the host runs or trusts, while the host changes them under it.
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use crate::failure::Result;
+use crate::tree::Stillness;
+use crate::{Plan, Tier, cell, leftovers, mounts, sys};
+
+const PATROL_PAUSE: Duration = Duration::from_millis(100);
+
+#[derive(Default)]
+pub(crate) struct Guards {
+    /// When a session's next patrol is.
+    pub due: Option<Instant>,
+    /// The paths that the cell may not make.
+    forbidden: Vec<PathBuf>,
+    quarantined: Vec<PathBuf>,
+    stillness: Stillness,
+}
+
+impl Guards {
+    /// Until now, a forbidden path that has appeared is the host's own.
+    pub(crate) fn begin(&mut self, plan: &Plan) {
+        self.forbidden.clone_from(&plan.view.absent);
+    }
+
+    /// Makes a session's cell fit the plan's view.
+    pub(crate) fn renew(&mut self, plan: &Plan) -> Result<()> {
+        self.due = (plan.shares_folders && plan.view.has_exceptions()).then(|| Instant::now() + PATROL_PAUSE);
+        // In the landlock tier the supervisor goes by names, which the host's changes leave as they are.
+        if plan.tier == Tier::Namespaces && self.due.is_some() {
+            self.begin(plan);
+            self.forbidden.extend(cell::with_privileges(|| mounts::renew(plan))?);
+        }
+        Ok(())
+    }
+
+    /// A session's threads and processes go on between its runs.
+    pub(crate) fn patrol(&mut self, plan: &Plan) -> Result<()> {
+        self.due = Some(Instant::now() + PATROL_PAUSE);
+        self.inspect();
+        if plan.tier == Tier::Namespaces {
+            cell::with_privileges(|| mounts::renew(plan))?;
+        }
+        Ok(())
+    }
+
+    /// Moves aside each forbidden path that has appeared, unless nothing in a session's cell has run meanwhile.
+    pub(crate) fn inspect(&mut self) {
+        if self.forbidden.is_empty() {
+            return;
+        }
+        let appeared: Vec<_> = self.forbidden.iter().filter(|path| sys::open_planned(path).is_ok()).cloned().collect();
+        if self.due.is_some() && self.stillness.has_lasted() {
+            return self.forbidden.retain(|path| !appeared.contains(path));
+        }
+        // First, so that whatever runs after the look below is noticed next time.
+        self.stillness.restart();
+        self.quarantined.extend(self.forbidden.iter().filter_map(|path| leftovers::quarantine(path)));
+        // They must fit in one message.
+        self.quarantined.truncate(16);
+    }
+
+    /// Where the paths that were moved aside since the last call are now.
+    pub(crate) fn quarantined(&mut self) -> Vec<PathBuf> {
+        self.inspect();
+        std::mem::take(&mut self.quarantined)
+    }
+}
