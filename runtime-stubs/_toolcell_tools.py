@@ -32,11 +32,36 @@ class ToolDenied(ToolError):  # noqa: N818
     __module__ = "hermes_tools"
 
 
-def _json_form(value: object) -> object:
+def _json_form(value: Any) -> object:
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
     if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
         return value.tolist()
+    if isinstance(value, (bytes, bytearray, memoryview)):
+        import binascii
+
+        # Not bare text, which a tool that takes text would accept and misread.
+        return {"base64": binascii.b2a_base64(bytes(value), newline=False).decode()}
+
+    def is_a(module: str, *names: str) -> bool:
+        # A script that has such a value has imported its module, so none need be imported here.
+        return any(isinstance(value, getattr(sys.modules.get(module), name, ())) for name in names)
+
+    if is_a("datetime", "date", "time"):
+        return value.isoformat()
+    if is_a("datetime", "timedelta"):
+        span = abs(value)
+        return f"{'' if span == value else '-'}P{span.days}DT{span.seconds}.{span.microseconds:06}S"
+    if is_a("enum", "Enum"):
+        return value.value
+    if is_a("uuid", "UUID") or is_a("decimal", "Decimal"):
+        return str(value)
+    if is_a("pydantic.main", "BaseModel"):
+        return value.model_dump(by_alias=True)
+    if hasattr(type(value), "__dataclass_fields__"):
+        import dataclasses
+
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     raise TypeError(f"{type(value).__name__} has no JSON form")
 
 
@@ -103,7 +128,9 @@ def _call_many(name: str, calls: list[dict[str, Any]], return_exceptions: bool) 
     return results
 
 
-def tool(name: str, renamed: dict[str, str], not_null: tuple[str, ...]) -> Callable[[Callable[..., Any]], Any]:
+def tool(
+    name: str, renamed: dict[str, str], not_null: tuple[str, ...], toolset: str = ""
+) -> Callable[[Callable[..., Any]], Any]:
     """Turns a generated function, which returns a call's arguments, into the tool itself.
 
     `renamed` maps argument names that are not Python's to those that are. None for an argument in
@@ -148,7 +175,7 @@ def tool(name: str, renamed: dict[str, str], not_null: tuple[str, ...]) -> Calla
 
             return await _toolcell_aio.call(name, arguments_of(args, kwargs))
 
-        vars(function).update(map=map, aio=aio)
+        vars(function).update(map=map, aio=aio, toolset=toolset)
         return function
 
     return decorate
@@ -168,6 +195,20 @@ def explain_missing(allowed: tuple[str, ...]) -> Callable[[str], NoReturn]:
         raise AttributeError(message)
 
     return missing
+
+
+def search_tools(query: str = "", limit: int = 10) -> list[dict[str, str]]:
+    """The tools that best match some words, each with its `name`, `signature` and `description`."""
+    import _toolcell_lookup
+
+    return _toolcell_lookup.search(query, limit)
+
+
+def help(tool: object) -> None:
+    """Print the signature and description of a tool, or of the one with this name."""
+    import _toolcell_lookup
+
+    print(_toolcell_lookup.explain(tool))
 
 
 def json_parse(text: str) -> Any:

@@ -146,3 +146,8 @@ fn date_of_seen(root: &OwnedFd, path: &Path) -> std::time::Duration {
     let nanoseconds = std::hash::BuildHasherDefault::<std::hash::DefaultHasher>::new().hash_one(place) % 1_000_000_000;
     std::time::Duration::new(toolcell_keeper::private::UNTOUCHED as u64, nanoseconds as u32)
 }
+
+#[expect(deprecated, reason = "it lacks post-quantum key exchange, but the other provider takes minutes to build")]
+pub fn tls_provider() -> tokio_rustls::rustls::crypto::CryptoProvider {
+    tokio_rustls::rustls::crypto::ring::default_provider()
+}

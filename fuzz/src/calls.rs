@@ -15,11 +15,17 @@ use toolcell::tools::Toolbox;
 static ALLOWLIST: LazyLock<Arc<Allowlist>> = LazyLock::new(|| {
     let schema = json!({"type": "object", "properties": {"n": {"type": "integer", "minimum": 0}}, "required": ["n"]});
     let names = ["echo", "fail", "admin", "secret"].map(String::from);
-    let spec =
-        |name: &String| ToolSpec { name: name.clone(), description: String::new(), input_schema: schema.clone() };
+    let spec = |name: &String| ToolSpec {
+        name: name.clone(),
+        description: String::new(),
+        input_schema: schema.clone(),
+        ..ToolSpec::default()
+    };
     let granted: Vec<_> = names.iter().map(|name| Tool::of_caller(spec(name)).unwrap()).collect();
     let profile = Profile::parse("tools.allow = ['echo', 'fail', 'secret']", "/".as_ref()).unwrap();
-    Arc::new(Toolbox::new(&[], &profile).unwrap().allowlist(&granted, Some(&names[..3])).unwrap())
+    Arc::new(
+        Toolbox::new(&[], &profile, Default::default()).unwrap().allowlist(&granted, Some(&names[..3]), None).unwrap(),
+    )
 });
 
 /// Fails on any call that should not have reached it.

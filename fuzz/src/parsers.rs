@@ -3,8 +3,10 @@
 use serde_json::Value;
 use toolcell::rpc::lines::Frame;
 use toolcell::sandbox::{Limits, Profile};
+use toolcell::server::api;
+use toolcell::server::http::guard::{Access, trace_id_in};
 use toolcell::server::message::{self, Incoming};
-use toolcell::tools::files::{edit, v4a};
+use toolcell::tools::files::{edit, transfer, v4a};
 
 /// An accepted profile is usable, and reads the same as Windows would save it.
 pub fn profile(data: &[u8]) {
@@ -85,4 +87,39 @@ pub fn report(mut data: &[u8]) {
     assert!(report.error.len() <= 3 * KEPT_BYTES + 100);
     let unreadable = report.value.and_then(|value| serde_json::from_str::<Value>(value.get()).err());
     assert!(unreadable.is_none_or(|error| !error.to_string().contains("recursion")));
+}
+
+/// Both kinds of configuration file read the same as Windows would save them.
+pub fn configuration(data: &[u8]) {
+    let Ok(text) = str::from_utf8(data) else { return };
+    let memory = (32 << 20) + 4000 * text.len();
+    let options = |text: &str| {
+        let config = crate::within_memory(memory, || toolcell::cli::config::parse(text, "/etc".as_ref())).ok()?;
+        assert!(config.arguments.iter().all(|argument| argument.as_encoded_bytes().starts_with(b"--")));
+        Some((config.arguments, config.users))
+    };
+    let servers =
+        |text: &str| crate::within_memory(memory, || toolcell::tools::mcp::config::parse(text, |_| None)).ok();
+    let (clean, saved) = ((options(text), servers(text)), format!("\u{feff}{}", text.replace('\n', "\r\n")));
+    if !["\r", "\u{feff}", "'''", "\"\"\""].iter().any(|kept| text.contains(kept)) {
+        assert_eq!((options(&saved), servers(&saved)), clean);
+    }
+}
+
+/// The input as each part of a request that toolcell reads itself.
+pub fn request(data: &[u8]) {
+    let parsed = crate::within_memory((1 << 20) + 200 * data.len(), || api::parse::<api::Execute>(data));
+    if let (Ok(request), Ok(reference)) = (parsed, serde_json::from_slice::<Value>(data)) {
+        assert_eq!(reference["code"], request.code);
+    }
+    let Ok(text) = str::from_utf8(data) else { return };
+    let access = Access { users: Vec::new(), is_on_loopback: true, names: Vec::new(), origins: Vec::new() };
+    if access.check_host(text).is_ok() {
+        let name = text.to_ascii_lowercase();
+        assert!(["localhost", "127.", "["].iter().any(|start| name.starts_with(start)), "{text}");
+    }
+    assert!(trace_id_in(text).is_none_or(|id| u128::from_str_radix(id, 16).is_ok_and(|id| id > 0)));
+    if transfer::check_names("files", [text].into_iter()).is_ok() {
+        assert!(!text.starts_with('/') && text.split('/').all(|part| part != ".."));
+    }
 }

@@ -32,7 +32,13 @@ pub fn stub(data: &[u8]) {
         let (properties, required) =
             (fields.iter().skip(2).map(described).collect::<serde_json::Map<_, _>>(), fields.get(3));
         let input_schema = json!({"properties": properties, "required": [required]});
-        ToolSpec { name: fields[0].into(), description: fields.get(1).unwrap_or(&"").to_string(), input_schema }
+        ToolSpec {
+            name: fields[0].into(),
+            description: fields.get(1).unwrap_or(&"").to_string(),
+            input_schema,
+            toolset: fields.get(1).map(|&text| text.into()),
+            ..ToolSpec::default()
+        }
     };
     let specs: Vec<_> = fields.chunks(6).map(spec).collect();
     let stub = crate::within_memory((8 << 20) + 2000 * data.len(), || {

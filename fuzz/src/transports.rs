@@ -16,7 +16,7 @@ const MESSAGE_BYTES: usize = 512;
 const FLOOD_BYTES: usize = 4 << 20;
 const MEMORY_BYTES: usize = 2 << 20;
 
-fn check(data: &[u8], carry: impl AsyncFnOnce(Arc<Link>, &[Vec<u8>], usize) -> Vec<u8>) {
+fn check(data: &[u8], carry: impl AsyncFnOnce((Arc<Link>, &str), &[Vec<u8>], usize) -> Vec<u8>) {
     let [step, rest @ ..] = data else { return };
     let mut messages = messages(rest);
     if *step == b'F' {
@@ -30,10 +30,13 @@ fn check(data: &[u8], carry: impl AsyncFnOnce(Arc<Link>, &[Vec<u8>], usize) -> V
     let mut expected: Vec<_> = messages.iter().map(|message| crate::block_on(direct.answer(frame(message)))).collect();
 
     let ((broker, witness), link) = (new_broker(1000), Link::new(MESSAGE_BYTES, 4));
-    link.attach(broker);
+    let seat = link.new_seat();
+    seat.attach(broker);
     let step = if *step == b'F' { FLOOD_BYTES } else { usize::from(*step) + 1 };
     let carried = async {
-        tokio::time::timeout(Duration::from_secs(20), carry(link, &messages, step)).await.expect("it stalled")
+        tokio::time::timeout(Duration::from_secs(20), carry((link, seat.token()), &messages, step))
+            .await
+            .expect("it stalled")
     };
     let replies = crate::within_memory(MEMORY_BYTES, || crate::block_on(carried));
 
@@ -47,11 +50,11 @@ fn check(data: &[u8], carry: impl AsyncFnOnce(Arc<Link>, &[Vec<u8>], usize) -> V
 async fn over_stream(
     listener: Listener,
     mut stream: impl AsyncRead + AsyncWrite + Unpin,
-    link: Arc<Link>,
+    (link, token): (Arc<Link>, &str),
     messages: &[Vec<u8>],
     step: usize,
 ) -> Vec<u8> {
-    let token = link.token().as_bytes().to_vec();
+    let token = token.as_bytes().to_vec();
     let serving = tokio::spawn(listener.serve(link, 1));
     for line in [&token].into_iter().chain(messages) {
         for piece in line.chunks(step).chain([&b"\n"[..]]) {
@@ -89,7 +92,7 @@ pub fn tcp(data: &[u8]) {
 pub fn file(data: &[u8]) {
     use std::io::Write;
 
-    check(data, async |link, messages, step| {
+    check(data, async |(link, token), messages, step| {
         let folder = tempfile::tempdir().unwrap();
         let path = |index: usize, kind: &str| folder.path().join(format!("{index}.{kind}"));
         let serving = tokio::spawn(toolcell::rpc::file::serve(
@@ -99,7 +102,7 @@ pub fn file(data: &[u8]) {
         ));
         for (index, message) in messages.iter().enumerate() {
             let mut request = std::fs::File::create(path(index, "tmp")).unwrap();
-            [link.token().as_bytes(), b"\n", message, b"\n"].iter().for_each(|part| request.write_all(part).unwrap());
+            [token.as_bytes(), b"\n", message, b"\n"].iter().for_each(|part| request.write_all(part).unwrap());
             std::fs::rename(path(index, "tmp"), path(index, "req")).unwrap();
             // Without the token, the same message must reach nobody.
             std::fs::write(folder.path().join(format!("-{index}.req")), &message[..message.len().min(MESSAGE_BYTES)])

@@ -8,17 +8,18 @@ use jsonschema::Validator;
 use parking_lot::RwLock;
 use serde_json::Value;
 
-use super::arguments;
+use super::{Provider, arguments};
 use crate::stub::{self, Stub, ToolSpec};
 use crate::util::shorten;
 use crate::{Error, Result};
 
 const MAX_NAME_CHARACTERS: usize = 256;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Source {
     BuiltIn,
     Caller,
+    /// It brings its own provider.
+    Service(Arc<dyn Provider>),
 }
 
 pub struct Tool {
@@ -31,6 +32,10 @@ pub struct Tool {
 impl Tool {
     pub fn built_in(spec: ToolSpec) -> Arc<Self> {
         Arc::new(Tool { spec, source: Source::BuiltIn, validator: OnceLock::new() })
+    }
+
+    pub fn of_service(spec: ToolSpec, provider: Arc<dyn Provider>) -> Arc<Self> {
+        Arc::new(Tool { spec, source: Source::Service(provider), validator: OnceLock::new() })
     }
 
     /// A tool of the caller's own, if its description is sound.
@@ -53,6 +58,10 @@ impl Tool {
 
     pub(super) fn check(&self, arguments: &[u8]) -> std::result::Result<(), String> {
         let arguments = arguments::parse(arguments)?;
+        // Its user cannot mend a service's schema, and the service checks its arguments too.
+        if matches!(self.source, Source::Service(_)) && self.validator().is_err() {
+            return Ok(());
+        }
         self.validator()?.validate(&arguments).map_err(|error| {
             let problem = shorten(&error.masked_with("the value").to_string(), 500);
             match error.instance_path().as_str().strip_prefix('/') {
@@ -79,10 +88,12 @@ pub struct Allowlist {
     /// The names that need approval, besides the tools that say so themselves.
     asked: GlobSet,
     pub stub: Arc<Stub>,
+    /// Which of the services' changing lists it was made from.
+    pub version: u64,
 }
 
 impl Allowlist {
-    pub fn new(tools: Vec<Arc<Tool>>, asked: GlobSet) -> Result<Self> {
+    pub fn new(tools: Vec<Arc<Tool>>, asked: GlobSet, version: u64) -> Result<Self> {
         let stub = Arc::new(stub::generate(&tools.iter().map(|tool| &tool.spec).collect::<Vec<_>>()));
         let mut places = HashMap::new();
         for (place, tool) in tools.iter().enumerate() {
@@ -90,11 +101,15 @@ impl Allowlist {
                 return Err(Error::invalid(format_args!("two tools are named {:?}", tool.spec.name)));
             }
         }
-        Ok(Allowlist { tools, places, asked, stub })
+        Ok(Allowlist { tools, places, asked, stub, version })
     }
 
     pub fn get(&self, name: &str) -> Option<&Arc<Tool>> {
         self.tools.get(*self.places.get(name)?)
+    }
+
+    pub fn tools(&self) -> &[Arc<Tool>] {
+        &self.tools
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
@@ -115,7 +130,7 @@ impl Allowlist {
             return Ok(self.clone());
         }
         let kept = self.tools.iter().filter(|tool| keeps(&tool.spec.name)).cloned().collect();
-        Allowlist::new(kept, self.asked.clone()).map(Arc::new)
+        Allowlist::new(kept, self.asked.clone(), self.version).map(Arc::new)
     }
 
     pub(super) fn needs_approval(&self, tool: &Tool) -> bool {

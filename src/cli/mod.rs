@@ -13,8 +13,11 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use tokio::signal::unix::{SignalKind, signal};
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::prelude::*;
 
 use crate::Result;
+use crate::engine::{Config, Engine};
 use crate::error::Context;
 
 /// toolcell itself failed, as opposed to the script.
@@ -36,6 +39,8 @@ enum Command {
     Run(Box<run::Arguments>),
     /// Run scripts for clients, over HTTP and WebSocket or on standard input and output
     Serve(Box<serve::Arguments>),
+    /// Serve the tool `execute_code` to an MCP host, on standard input and output
+    Mcp(Box<options::SandboxOptions>),
     /// Show what this machine can enforce, by trying it, and how to mend what it cannot
     Doctor(doctor::Arguments),
     /// Have the Hermes agent's `execute_code` run in toolcell, undo that, or prove that it does
@@ -58,6 +63,7 @@ pub fn main() -> ExitCode {
                 match command {
                     Command::Run(arguments) => run::run(*arguments).await,
                     Command::Serve(arguments) => serve::serve(*arguments).await,
+                    Command::Mcp(sandbox) => serve::mcp(*sandbox).await,
                     Command::Hermes(arguments) => hermes::hermes(arguments),
                     Command::Doctor(arguments) => doctor::doctor(arguments).await,
                 }
@@ -91,20 +97,29 @@ fn parse() -> std::result::Result<Command, clap::Error> {
 /// A listening server logs by default, as JSON unless to a terminal. It drops lines that nobody reads, and never waits.
 fn start_log(is_listening: bool) -> Option<tracing_appender::non_blocking::WorkerGuard> {
     const UNWRITTEN_LINES: usize = 8192;
-    let named =
-        std::env::var("TOOLCELL_LOG").ok().and_then(|level| level.parse::<tracing::level_filters::LevelFilter>().ok());
-    let log = tracing_subscriber::fmt().with_max_level(named.or(is_listening.then_some(tracing::Level::INFO.into()))?);
+    let named = std::env::var("TOOLCELL_LOG").ok().and_then(|level| level.parse::<LevelFilter>().ok());
+    // Only our own lines, since a library's may quote a request.
+    let ours = Targets::new().with_target("toolcell", named.or(is_listening.then_some(LevelFilter::INFO))?);
+    let (log, lines) = (tracing_subscriber::registry().with(ours), tracing_subscriber::fmt::layer());
     if !is_listening {
-        log.with_writer(std::io::stderr).init();
+        log.with(lines.with_writer(std::io::stderr)).init();
         return None;
     }
     let lossy = tracing_appender::non_blocking::NonBlockingBuilder::default().buffered_lines_limit(UNWRITTEN_LINES);
     let (writer, guard) = lossy.finish(std::io::stderr());
     match std::io::stderr().is_terminal() {
-        true => log.with_writer(writer).init(),
-        false => log.json().flatten_event(true).with_writer(writer).init(),
+        true => log.with(lines.with_writer(writer)).init(),
+        false => log.with(lines.json().flatten_event(true).with_writer(writer)).init(),
     }
     Some(guard)
+}
+
+async fn start_engine(config: Config) -> Result<Engine> {
+    let engine = Engine::start(config).await?;
+    for (server, problem) in engine.toolbox.servers.failures() {
+        eprintln!("toolcell: the MCP server {server:?} has no tools for now: {problem}");
+    }
+    Ok(engine)
 }
 
 /// Completes at SIGINT or SIGTERM.

@@ -10,9 +10,12 @@ use crate::sandbox::Profile;
 
 #[derive(Default, clap::Args)]
 pub struct SandboxOptions {
-    /// Built-in tools to grant: read_file, write_file, patch, search_files
+    /// Tools to grant: read_file, write_file, patch, search_files, and MCP servers or their tools
     #[arg(long, value_name = "NAMES", value_delimiter = ',')]
     tools: Vec<String>,
+    /// Grant the tools of the servers in this `mcpServers` JSON, or with --tools, those that it names
+    #[arg(long, value_name = "FILE")]
+    mcp_config: Option<PathBuf>,
     /// The script's current folder, which it may change [default: a new one, discarded afterwards]
     #[arg(long, value_name = "DIR")]
     pub workspace: Option<PathBuf>,
@@ -84,6 +87,7 @@ impl SandboxOptions {
             profile,
             isolation: self.isolation,
             tools: names(self.tools),
+            mcp_config: self.mcp_config,
             workspace: self.workspace,
             audit_log: self.audit_log,
             runtime,

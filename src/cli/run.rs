@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::options::SandboxOptions;
-use crate::engine::{Engine, FailureKind, Mode, Request, RunResult, Script, Streams, source_of_text};
+use crate::engine::{FailureKind, Mode, Request, RunResult, Script, Streams, source_of_text};
 use crate::error::Context;
 use crate::{Error, Result};
 
@@ -53,7 +53,7 @@ pub async fn run(Arguments { file, code, json, sandbox, arguments }: Arguments) 
         return Err(Error::invalid("the script is UTF-16, which Python does not read; save it as UTF-8"));
     }
 
-    let engine = Engine::start(config).await?;
+    let engine = super::start_engine(config).await?;
     let script = Script { source, path, arguments, wants_value: json, ..Script::default() };
     let streams =
         (!json).then(|| Streams { stdout: Box::new(tokio::io::stdout()), stderr: Box::new(tokio::io::stderr()) });

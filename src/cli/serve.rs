@@ -12,8 +12,8 @@ use tokio::io::Interest;
 use tokio_util::sync::CancellationToken;
 
 use super::options::SandboxOptions;
-use super::told_to_stop;
-use crate::engine::{Capacity, Config, Engine, Mode};
+use super::{start_engine, told_to_stop};
+use crate::engine::{Capacity, Config, Mode};
 use crate::error::Context;
 use crate::sandbox::Limits;
 use crate::server::http::guard::{ADMIN, Access};
@@ -52,13 +52,13 @@ pub struct Arguments {
     #[arg(long, value_name = "ORIGIN")]
     allow_origin: Vec<String>,
     /// Scripts in progress at once
-    #[arg(long, value_name = "N", default_value_t = 256, value_parser = clap::value_parser!(u16).range(1..))]
+    #[arg(long, value_name = "N", default_value_t = Capacity::USUAL.runs as u16, value_parser = clap::value_parser!(u16).range(1..))]
     max_runs: u16,
     /// Requests that one user may have waiting
-    #[arg(long, value_name = "N", default_value_t = 10_000)]
+    #[arg(long, value_name = "N", default_value_t = Capacity::USUAL.queue as u32)]
     max_queue: u32,
     /// Sessions open at once, forks included
-    #[arg(long, value_name = "N", default_value_t = 1024)]
+    #[arg(long, value_name = "N", default_value_t = Capacity::USUAL.sessions as u32)]
     max_sessions: u32,
     /// Close a session that has not been used for this long
     #[arg(long, value_name = "SECONDS", default_value = "3600", value_parser = seconds)]
@@ -84,10 +84,7 @@ fn seconds(text: &str) -> Result<Duration> {
 }
 
 pub async fn serve(mut arguments: Arguments) -> Result<u8> {
-    // Each cell holds about a dozen descriptors here.
-    let mut open_files = rustix::process::getrlimit(Resource::Nofile);
-    open_files.current = open_files.maximum;
-    let _ = rustix::process::setrlimit(Resource::Nofile, open_files);
+    raise_open_files();
     let orphaned = CancellationToken::new();
     if arguments.exit_with_parent {
         watch_parent(orphaned.clone()).context("watch the parent process")?;
@@ -106,10 +103,27 @@ pub async fn serve(mut arguments: Arguments) -> Result<u8> {
     if !arguments.stdio {
         return listen(arguments, config, orphaned).await.map(|()| 0);
     }
-    let (engine, stop) = (Arc::new(Engine::start(config).await?), told_to_stop()?);
+    let (engine, stop) = (Arc::new(start_engine(config).await?), told_to_stop()?);
     crate::server::stdio::serve(engine.clone(), orphaned.run_until_cancelled(stop).map(drop)).await;
     engine.shut_down().await;
     Ok(0)
+}
+
+/// `toolcell mcp`.
+pub async fn mcp(sandbox: SandboxOptions) -> Result<u8> {
+    raise_open_files();
+    let engine =
+        Arc::new(start_engine(Config { capacity: Capacity::USUAL, ..sandbox.into_config(Mode::Warm)? }).await?);
+    crate::server::mcp::serve_stdio(engine.clone(), told_to_stop()?).await;
+    engine.shut_down().await;
+    Ok(0)
+}
+
+/// Each cell holds about a dozen descriptors here.
+fn raise_open_files() {
+    let mut open_files = rustix::process::getrlimit(Resource::Nofile);
+    open_files.current = open_files.maximum;
+    let _ = rustix::process::setrlimit(Resource::Nofile, open_files);
 }
 
 async fn listen(arguments: Arguments, config: Config, orphaned: CancellationToken) -> Result<()> {
@@ -130,7 +144,7 @@ async fn listen(arguments: Arguments, config: Config, orphaned: CancellationToke
     // One that an earlier server left must not be taken for this one's.
     let _ = ready_file.as_ref().map(std::fs::remove_file);
 
-    let (engine, address, stop) = (Arc::new(Engine::start(config).await?), server.address()?, told_to_stop()?);
+    let (engine, address, stop) = (Arc::new(start_engine(config).await?), server.address()?, told_to_stop()?);
     let serve = async {
         ready_file.iter().try_for_each(|path| engine.check_hidden(path))?;
         let ready = ready_file.as_deref().map(|path| announce(path, address.port(), &token)).transpose()?;

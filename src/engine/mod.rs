@@ -2,6 +2,7 @@
 
 pub mod capture;
 mod describe;
+mod for_model;
 mod leftovers;
 mod metrics;
 mod output;
@@ -15,6 +16,7 @@ mod session_run;
 mod sessions;
 mod supervise;
 mod verdict;
+mod vigil;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -30,6 +32,7 @@ use self::run::Run;
 pub use self::session::{Session, SessionOptions};
 pub use self::sessions::{Owner, Sessions};
 pub use self::verdict::signal_name;
+use self::vigil::Vigil;
 use crate::broker::AuditLog;
 use crate::error::Context;
 use crate::rpc::Transport;
@@ -37,7 +40,7 @@ pub use crate::runtime::source::source_of_text;
 use crate::runtime::{Interpreter, Offer, Runtime, Settings};
 pub use crate::runtime::{Mode, Script};
 use crate::sandbox::{Limits, Machine, Policy, Profile, Tier};
-use crate::tools::Toolbox;
+use crate::tools::{Toolbox, mcp};
 use crate::{Error, ErrorKind, Result};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
@@ -56,8 +59,9 @@ pub enum Isolation {
 pub struct Config {
     pub profile: Profile,
     pub isolation: Isolation,
-    /// The built-in tools to grant.
+    /// The tools to grant. With none named, all of the MCP servers' are.
     pub tools: Vec<String>,
+    pub mcp_config: Option<PathBuf>,
     /// `None` gives each run a throw-away one.
     pub workspace: Option<PathBuf>,
     pub audit_log: Option<PathBuf>,
@@ -76,6 +80,8 @@ pub struct Capacity {
 }
 
 impl Capacity {
+    pub const USUAL: Capacity =
+        Capacity { runs: 256, queue: 10_000, sessions: 1024, session_idle: Duration::from_secs(3600) };
     pub const ONE_RUN: Capacity = Capacity { runs: 1, queue: 0, sessions: 0, session_idle: Duration::ZERO };
 }
 
@@ -84,6 +90,7 @@ pub struct Engine {
     pub policy: Arc<Policy>,
     pub queue: Arc<Queue>,
     pub sessions: Sessions,
+    pub vigil: Vigil,
     runtime: Arc<Runtime>,
     transport: Transport,
     workspace: Option<PathBuf>,
@@ -94,13 +101,18 @@ pub struct Engine {
 impl Engine {
     /// Returns once a confined cell is waiting. It must be called on a thread that outlives the engine.
     pub async fn start(config: Config) -> Result<Engine> {
-        let Config { mut profile, isolation, tools, workspace, audit_log, runtime: settings, capacity } = config;
+        let Config { mut profile, isolation, tools, mcp_config, workspace, audit_log, runtime: settings, capacity } =
+            config;
         profile.check()?;
-        let toolbox = Toolbox::new(&tools, &profile)?;
         let workspace = workspace.as_deref().map(real_workspace).transpose()?;
         let audit = Arc::new(audit_log.as_deref().map(AuditLog::appending_to).transpose()?.unwrap_or_default());
         // Before the interpreter is probed, since a cgroup can be handed down only while it holds no other process.
         let machine = Machine::detect()?;
+        let addresses = mcp_config.as_deref().map(mcp::config::load).transpose()?.unwrap_or_default();
+        profile.files.hide.extend(mcp_config);
+        profile.files.protect.extend(addresses.iter().flat_map(|(_, address)| address.programs()));
+        let toolbox =
+            Toolbox::new(&tools, &profile, mcp::Servers::start(addresses, profile.limits.message_bytes()).await?)?;
         let interpreter = Arc::new(Interpreter::find(settings.python.as_deref(), settings.state_dir.as_deref()).await?);
         profile
             .files
@@ -135,6 +147,7 @@ impl Engine {
                         workspace,
                         audit,
                         metrics: Metrics::new(),
+                        vigil: Vigil::new(cores),
                     });
                 }
                 Err(error) if error.kind == ErrorKind::Unavailable => {
@@ -205,7 +218,7 @@ impl Engine {
     /// Closes the sessions, and waits until the cells that are not running a script are gone.
     pub async fn shut_down(&self) {
         self.sessions.close_all(None).await;
-        self.runtime.shut_down().await;
+        tokio::join!(self.runtime.shut_down(), self.toolbox.servers.close());
     }
 }
 

@@ -106,6 +106,10 @@ impl Queue {
         (state.tickets.values().sum(), state.running)
     }
 
+    pub(super) fn has_one_run(&self) -> bool {
+        self.state.lock().running == 1
+    }
+
     pub fn is_closed(&self) -> bool {
         self.state.lock().is_closed
     }

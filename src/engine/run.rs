@@ -118,8 +118,10 @@ impl<'a> Run<'a> {
             ended.cancel();
             (outcome, started.elapsed())
         };
+        engine.vigil.keep_for_a_script(&engine.queue);
         let ((outcome, duration), (), ()) =
             tokio::join!(biased; supervise, copy(&*stdout, &mut output), copy(&*stderr, &mut errors));
+        engine.vigil.end();
         Attended { outcome, duration, output: [output.finish(), errors.finish()] }
     }
 

@@ -145,6 +145,12 @@ impl Session {
         self.family.allowlist.lock().clone()
     }
 
+    /// For when a service's tools have changed. What it was narrowed to still holds.
+    pub fn regrant(&self, allowlist: Arc<Allowlist>) -> Result<()> {
+        *self.family.allowlist.lock() = allowlist.filtered(|name| self.family.narrowing.admits(name))?;
+        Ok(())
+    }
+
     /// Takes away every tool but these, from its forks and from its runs in progress too.
     pub fn narrow(&self, allow: &[String]) -> Result<()> {
         let mut allowlist = self.family.allowlist.lock();

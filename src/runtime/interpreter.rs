@@ -25,7 +25,8 @@ macro_rules! modules {
 pub const BOOT: &str = include_str!("../../runtime-stubs/_toolcell_boot.py");
 const PROBE: &str = include_str!("../../runtime-stubs/_toolcell_probe.py");
 /// What `hermes_tools` imports. A script's own subprocesses need these as files.
-pub const CLIENT_MODULES: [(&str, &str); 3] = modules!("_toolcell_aio", "_toolcell_channel", "_toolcell_tools");
+pub const CLIENT_MODULES: [(&str, &str); 4] =
+    modules!("_toolcell_aio", "_toolcell_channel", "_toolcell_lookup", "_toolcell_tools");
 const RUNNER_MODULES: [(&str, &str); 6] = modules!(
     "_toolcell_outcome",
     "_toolcell_runner",

@@ -51,7 +51,7 @@ pub struct Execute {
 }
 
 /// A session to open.
-#[derive(Deserialize, ToSchema)]
+#[derive(Default, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Open {
     pub files: Option<BTreeMap<String, FileContent>>,

@@ -87,7 +87,7 @@ impl Connection {
         reach: Reach,
         cancel: CancellationToken,
     ) -> (Self, mpsc::UnboundedReceiver<Outgoing>) {
-        let ((peer, unsent), grants, requests) = (Peer::new(), Grants::new(engine), TaskTracker::new());
+        let ((peer, unsent), grants, requests) = (Peer::new(engine.clone()), Grants::new(engine), TaskTracker::new());
         (
             Connection { grants, peer, party, reach, trace_id: None, source: None, approves: false, requests, cancel },
             unsent,

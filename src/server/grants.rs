@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use serde_json::value::RawValue;
 
 use crate::Result;
-use crate::broker::{Allowlist, Tool};
+use crate::broker::{Allowlist, Source, Tool};
 use crate::engine::{Engine, Request, Script, Session};
 use crate::error::Context;
 use crate::sandbox::Limits;
@@ -44,7 +44,7 @@ impl Grants {
     ) -> Result<Self> {
         let mut grants = Grants::new(engine);
         grants.standing = tools.map(own_tools).transpose()?.unwrap_or_default();
-        built_ins.map(|names| grants.toolbox.keep_built_ins(names)).transpose()?;
+        built_ins.map(|names| grants.toolbox.keep(names)).transpose()?;
         let sample = Request::new(Script::default(), grants.allowlist(None, None, None)?);
         grants.limits = Request { timeout_seconds: timeout, ..sample }.limits(&grants.limits)?;
         Ok(grants)
@@ -57,7 +57,9 @@ impl Grants {
         source: Option<String>,
     ) -> Result<Arc<Allowlist>> {
         let key: Key = (tools.map(|tools| tools.get().into()), allow, source);
-        if let Some(known) = self.remembered.lock().get(&key) {
+        if let Some(known) =
+            self.remembered.lock().get(&key).filter(|known| known.version == self.toolbox.servers.version())
+        {
             return Ok(known.clone());
         }
         let own = tools.map(own_tools).transpose()?;
@@ -80,6 +82,12 @@ impl Grants {
         tools: Option<&RawValue>,
         allow: Option<Vec<String>>,
     ) -> Result<Arc<Allowlist>> {
+        let usual = session.allowlist();
+        if usual.version != self.toolbox.servers.version() {
+            let own: Vec<_> =
+                usual.tools().iter().filter(|tool| matches!(tool.source, Source::Caller)).cloned().collect();
+            session.regrant(Arc::new(self.toolbox.allowlist(&own, None, session.source())?))?;
+        }
         match (tools, allow) {
             (None, None) => Ok(session.allowlist()),
             (None, Some(allow)) => session.allowlist().narrowed(&allow),

@@ -9,8 +9,8 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
 use super::message::{self, ToolCall};
-use super::vigil::Vigil;
 use crate::broker::{BoxFuture, Outcome, Provider, Tool};
+use crate::engine::Engine;
 
 const HUNG_UP: &str = "the caller can no longer answer";
 /// How many events may wait to be sent, before their scripts are held up.
@@ -29,7 +29,7 @@ struct Calls {
 }
 
 pub struct Peer {
-    vigil: Vigil,
+    engine: Arc<Engine>,
     outgoing: mpsc::UnboundedSender<Outgoing>,
     unsent_events: Arc<Semaphore>,
     /// `None` once no answer can come.
@@ -39,10 +39,10 @@ pub struct Peer {
 }
 
 impl Peer {
-    pub fn new() -> (Arc<Peer>, mpsc::UnboundedReceiver<Outgoing>) {
+    pub fn new(engine: Arc<Engine>) -> (Arc<Peer>, mpsc::UnboundedReceiver<Outgoing>) {
         let (outgoing, unsent) = mpsc::unbounded_channel();
         let (unsent_events, calls) = (Arc::new(Semaphore::new(MAX_UNSENT_EVENTS)), Mutex::new(Some(Calls::default())));
-        (Arc::new(Peer { vigil: Vigil::new(), outgoing, unsent_events, calls, running: Mutex::default() }), unsent)
+        (Arc::new(Peer { engine, outgoing, unsent_events, calls, running: Mutex::default() }), unsent)
     }
 
     pub fn send(&self, line: Vec<u8>) {
@@ -79,11 +79,8 @@ impl Peer {
         answer.await.map_err(|_| HUNG_UP)?
     }
 
-    /// With several runs the cores have better things to do.
     fn expect_more(&self) {
-        if self.running.lock().len() == 1 {
-            self.vigil.keep();
-        }
+        self.engine.vigil.keep_for_a_call(&self.engine.queue);
     }
 
     fn take_call(&self, id: u64) -> Option<oneshot::Sender<Outcome>> {

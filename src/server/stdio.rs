@@ -62,7 +62,7 @@ pub async fn serve(engine: Arc<Engine>, stop: impl Future<Output = ()>) {
 
 // tokio's own standard streams go through a thread, which would double the latency of a run.
 
-fn input() -> Box<dyn AsyncRead + Send + Unpin> {
+pub(super) fn input() -> Box<dyn AsyncRead + Send + Unpin> {
     if let Ok(pipe) = widened(io::stdin()).and_then(pipe::Receiver::from_owned_fd) {
         Box::new(pipe)
     } else if let Ok(socket) = as_socket(io::stdin()) {
@@ -72,7 +72,7 @@ fn input() -> Box<dyn AsyncRead + Send + Unpin> {
     }
 }
 
-fn output() -> Box<dyn AsyncWrite + Send + Unpin> {
+pub(super) fn output() -> Box<dyn AsyncWrite + Send + Unpin> {
     if let Ok(pipe) = widened(io::stdout()).and_then(pipe::Sender::from_owned_fd) {
         Box::new(pipe)
     } else if let Ok(socket) = as_socket(io::stdout()) {
@@ -95,7 +95,7 @@ fn as_socket(stream: impl AsFd) -> io::Result<tokio::net::UnixStream> {
 }
 
 /// Completes when the client has closed standard output or died, even if nothing is being written.
-async fn reader_is_gone() {
+pub(super) async fn reader_is_gone() {
     // It is never written to, so it need not be a pipe.
     if let Ok(stdout) = io::stdout().as_fd().try_clone_to_owned().and_then(pipe::Sender::from_owned_fd_unchecked) {
         while let Ok(ready) = stdout.ready(Interest::WRITABLE).await {

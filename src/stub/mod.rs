@@ -17,8 +17,8 @@ pub use self::names::is_keyword;
 use self::signature::Signature;
 pub use self::text::string as python_string;
 
-/// What every module has besides its tools.
-const HELPERS: [&str; 6] = ["ToolDenied", "ToolError", "call", "json_parse", "retry", "shell_quote"];
+/// What every module has besides its tools and `help`, which `import *` must not put in the built-in's place.
+const HELPERS: [&str; 7] = ["ToolDenied", "ToolError", "call", "json_parse", "retry", "search_tools", "shell_quote"];
 
 /// A tool, as its provider describes it.
 #[derive(Clone, Debug, Default, Deserialize, Serialize, utoipa::ToSchema)]
@@ -56,7 +56,7 @@ pub fn generate(tools: &[&ToolSpec]) -> Stub {
         Names::reserving(&["ToolDenied", "ToolError", "_tools"]).assign(tools.iter().map(|tool| &*tool.name));
     let mut source = format!(
         "\"\"\"The tools that this run may call. Each also has `.map(calls)` and `.aio(...)`.\"\"\"\n\n\
-         from __future__ import annotations\n\nimport _toolcell_tools as _tools\nfrom _toolcell_tools import {}\n\n\
+         from __future__ import annotations\n\nimport _toolcell_tools as _tools\nfrom _toolcell_tools import help, {}\n\n\
          __all__ = [{}]\n__getattr__ = _tools.explain_missing({})\n",
         HELPERS.join(", "),
         HELPERS
@@ -74,9 +74,10 @@ pub fn generate(tools: &[&ToolSpec]) -> Stub {
         let (parameters, name) = (signature.parameters(), text::string(&tool.name));
         let _ = write!(
             source,
-            "\n\n@_tools.tool({name}, {}, {})\ndef {function}({parameters}):\n    {}\n    return {}\n",
+            "\n\n@_tools.tool({name}, {}, {}{})\ndef {function}({parameters}):\n    {}\n    return {}\n",
             signature.renamed(),
             signature.not_null(),
+            tool.toolset.as_deref().map(|toolset| format!(", {}", text::string(toolset))).unwrap_or_default(),
             text::docstring(&documentation),
             signature.arguments(),
         );

@@ -1,6 +1,7 @@
 //! Providers, and the grant that chooses among them.
 
 pub mod files;
+pub mod mcp;
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, LazyLock};
@@ -9,6 +10,7 @@ use globset::GlobSet;
 use serde_json::value::RawValue;
 
 use self::files::Workspace;
+use self::mcp::{Offered, Servers};
 use crate::broker::{Allowlist, BoxFuture, Outcome, Provider, Source, Tool, not_granted};
 use crate::sandbox::Profile;
 use crate::stub::ToolSpec;
@@ -18,48 +20,76 @@ static BUILT_INS: LazyLock<Vec<ToolSpec>> = LazyLock::new(|| {
     serde_json::from_str(include_str!("files/tools.json")).expect("the shipped descriptions are valid")
 });
 
-/// The built-in tools that were granted, and the profile's ceiling on all tools.
+/// The tools that the server grants, and the profile's ceiling on all tools.
 #[derive(Clone)]
 pub struct Toolbox {
     granted: Vec<Arc<Tool>>,
+    pub servers: Arc<Servers>,
+    /// The names of those servers or their tools that are granted, unless all are.
+    chosen: Option<Vec<String>>,
     admitted: Option<GlobSet>,
     asked: GlobSet,
     sources: BTreeMap<String, String>,
 }
 
 impl Toolbox {
-    pub fn new(built_ins: &[String], profile: &Profile) -> Result<Self> {
-        let mut granted: Vec<Arc<Tool>> = Vec::new();
-        for name in built_ins {
-            let Some(spec) = BUILT_INS.iter().find(|spec| spec.name == *name) else {
-                let known: Vec<_> = BUILT_INS.iter().map(|spec| spec.name.as_str()).collect();
-                return Err(Error::invalid(format_args!(
-                    "there is no built-in tool {name:?}; there are {}",
-                    known.join(", ")
-                )));
-            };
-            if granted.iter().all(|tool| tool.spec.name != *name) {
-                granted.push(Tool::built_in(spec.clone()));
+    /// `names` are built-in tools to grant. If there are any, they also choose among the servers' tools.
+    pub fn new(names: &[String], profile: &Profile, servers: Servers) -> Result<Self> {
+        let (admitted, asked) = (profile.tool_patterns()?, profile.approval_patterns()?);
+        let (mut granted, mut chosen): (Vec<Arc<Tool>>, _) = (Vec::new(), Vec::new());
+        let offered = if names.is_empty() { Vec::new() } else { servers.tools(HashSet::new(), |_| false) };
+        for name in names {
+            match BUILT_INS.iter().find(|spec| spec.name == *name) {
+                Some(_) if granted.iter().any(|tool| tool.spec.name == *name) => {}
+                Some(spec) => granted.push(Tool::built_in(spec.clone())),
+                // It may be a tool of a server that has yet to start.
+                None if offered.iter().any(|tool| tool.is_named(name)) || !servers.failures().is_empty() => {
+                    chosen.push(name.clone())
+                }
+                None => {
+                    let known: Vec<_> = BUILT_INS.iter().map(|spec| spec.name.as_str()).collect();
+                    let besides = if servers.is_empty() { "" } else { ", nor an MCP server or tool of that name" };
+                    let known = known.join(", ");
+                    return Err(Error::invalid(format_args!(
+                        "there is no built-in tool {name:?}{besides}; there are {known}"
+                    )));
+                }
             }
         }
-        let (admitted, asked) = (profile.tool_patterns()?, profile.approval_patterns()?);
-        Ok(Toolbox { granted, admitted, asked, sources: profile.tools.sources.clone() })
+        let (chosen, sources) = ((!names.is_empty()).then_some(chosen), profile.tools.sources.clone());
+        Ok(Toolbox { granted, servers: Arc::new(servers), chosen, admitted, asked, sources })
     }
 
-    pub fn keep_built_ins(&mut self, names: &[String]) -> Result<()> {
-        if let Some(name) = names.iter().find(|name| self.granted.iter().all(|tool| tool.spec.name != **name)) {
-            return Err(Error::invalid(format_args!(
-                "the built-in tool {name:?} is not granted by the server's --tools"
-            )));
+    /// Narrows the server's grant to these tools.
+    pub fn keep(&mut self, names: &[String]) -> Result<()> {
+        let served = self.served(&[]);
+        let is_built_in = |name: &&String| self.granted.iter().any(|tool| tool.spec.name == **name);
+        let (kept, others): (Vec<_>, Vec<_>) = names.iter().partition(is_built_in);
+        if let Some(name) = others.iter().find(|name| !served.iter().any(|tool| tool.is_named(name))) {
+            return Err(Error::invalid(format_args!("the tool {name:?} is not granted by the server's --tools")));
         }
-        self.granted.retain(|tool| names.contains(&tool.spec.name));
+        let meant = served.iter().filter(|tool| others.iter().any(|name| tool.is_named(name)));
+        self.chosen = Some(meant.map(Offered::qualified_name).collect());
+        self.granted.retain(|tool| kept.contains(&&tool.spec.name));
         Ok(())
+    }
+
+    /// The MCP servers' granted tools, under names that no built-in tool has, nor any of the caller's `own`.
+    fn served(&self, own: &[Arc<Tool>]) -> Vec<Offered> {
+        if self.servers.is_empty() {
+            return Vec::new();
+        }
+        let taken = self.granted.iter().chain(own).map(|tool| tool.spec.name.clone()).collect();
+        let mut tools = self.servers.tools(taken, |name| self.asked.is_match(name));
+        tools.retain(|tool| self.chosen.as_ref().is_none_or(|names| names.iter().any(|name| tool.is_named(name))));
+        tools
     }
 
     /// What is granted, by the server or as the caller's `own`, and that both the profile and `allow` admit.
     /// `source` is the session's.
     pub fn allowlist(&self, own: &[Arc<Tool>], allow: Option<&[String]>, source: Option<&str>) -> Result<Allowlist> {
-        let granted = || self.granted.iter().chain(own);
+        let (version, served) = (self.servers.version(), self.served(own));
+        let granted = || self.granted.iter().chain(own).chain(served.iter().map(|offered| &offered.tool));
         let names: HashSet<_> = granted().map(|tool| &tool.spec.name).collect();
         if let Some(name) = allow.into_iter().flatten().find(|name| !names.contains(name)) {
             return Err(not_granted(name));
@@ -71,7 +101,7 @@ impl Toolbox {
         };
         let suits_source = |toolset: &String| self.sources.get(toolset).is_none_or(|only| Some(&**only) == source);
         let tools = granted().filter(|tool| is_allowed(&tool.spec.name) && tool.spec.toolset.iter().all(suits_source));
-        Allowlist::new(tools.cloned().collect(), self.asked.clone())
+        Allowlist::new(tools.cloned().collect(), self.asked.clone(), version)
     }
 }
 
@@ -83,7 +113,8 @@ pub struct Router {
 
 impl Provider for Router {
     fn call<'a>(&'a self, tool: &'a Tool, arguments: &'a RawValue) -> BoxFuture<'a, Outcome> {
-        match (tool.source, &self.caller) {
+        match (&tool.source, &self.caller) {
+            (Source::Service(provider), _) => provider.call(tool, arguments),
             (Source::BuiltIn, _) => {
                 Box::pin(files::call(self.workspace.clone(), tool.spec.name.clone(), arguments.to_owned()))
             }

@@ -217,7 +217,7 @@ fn identify(access: &Access, headers: &HeaderMap, dialect: Dialect, path_token: 
 fn preflight() -> Response {
     let headers = [
         (header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST, DELETE"),
-        (header::ACCESS_CONTROL_ALLOW_HEADERS, "authorization, content-type, traceparent, x-api-key, x-trace-id"),
+        (header::ACCESS_CONTROL_ALLOW_HEADERS, "authorization, *"),
         (header::ACCESS_CONTROL_MAX_AGE, "600"),
     ];
     (StatusCode::NO_CONTENT, headers).into_response()
@@ -232,7 +232,10 @@ fn add_headers(headers: &mut HeaderMap, trace_id: &str, parent: Option<String>, 
     }
     if let Some(origin) = origin {
         headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
-        headers.insert(header::ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static("retry-after, x-trace-id"));
+        headers.insert(
+            header::ACCESS_CONTROL_EXPOSE_HEADERS,
+            HeaderValue::from_static("mcp-session-id, retry-after, x-trace-id"),
+        );
         headers.insert(header::VARY, HeaderValue::from_static("origin"));
     }
 }

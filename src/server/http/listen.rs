@@ -15,7 +15,6 @@ use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::ServerConfig;
-use tokio_rustls::rustls::crypto::ring;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
@@ -41,8 +40,7 @@ pub fn tls(certificates: &Path, key: &Path) -> Result<TlsAcceptor> {
         return Err(Error::invalid(format_args!("{subject}: it holds no certificate in PEM form")));
     }
     let key = PrivateKeyDer::from_pem_file(key).blame(format_args!("--tls-key {}", key.display()))?;
-    #[expect(deprecated, reason = "it lacks post-quantum key exchange, but the other provider takes minutes to build")]
-    let builder = ServerConfig::builder_with_provider(Arc::new(ring::default_provider()));
+    let builder = ServerConfig::builder_with_provider(Arc::new(crate::util::tls_provider()));
     let builder = builder.with_safe_default_protocol_versions().context("set TLS up")?;
     let mut config = builder.with_no_client_auth().with_single_cert(chain, key).blame(&subject)?;
     config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];

@@ -5,6 +5,7 @@ mod body;
 mod execute;
 pub mod guard;
 mod listen;
+mod mcp;
 mod pace;
 mod pause;
 pub mod runners;
@@ -40,7 +41,8 @@ const LARGEST_BODIES: usize = 16;
 
 struct App {
     engine: Arc<Engine>,
-    grants: Grants,
+    grants: Arc<Grants>,
+    mcp: mcp::Service,
     access: Access,
     /// How long a client may keep the server waiting.
     patience: Duration,
@@ -73,18 +75,22 @@ impl App {
             .routes(routes!(sessions::reset))
             .routes(routes!(sessions::narrow))
             .routes(routes!(websocket::upgrade))
+            .route("/mcp", axum::routing::any(mcp::serve))
             .merge(runners::routes())
             .split_for_parts();
+        let (grants, abort, closing) =
+            (Arc::new(Grants::new(engine.clone())), CancellationToken::new(), CancellationToken::new());
         let app = Arc::new(App {
-            grants: Grants::new(engine.clone()),
+            mcp: mcp::service(grants.clone(), abort.clone(), closing.clone()),
+            grants,
             access,
             patience,
             paused: Paused::default(),
             body_room: Arc::new(Semaphore::new(LARGEST_BODIES * (body::limit(&engine) >> 10))),
             responses: Family::default(),
             openapi: status::finish(document),
-            abort: CancellationToken::new(),
-            closing: CancellationToken::new(),
+            abort,
+            closing,
             connections: TaskTracker::new(),
             engine,
         });

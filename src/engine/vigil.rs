@@ -9,8 +9,12 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::Queue;
+
 /// About as long as a quick tool takes to answer, or a script to make its next call.
-const AWAKE: Duration = Duration::from_micros(120);
+const CALL: Duration = Duration::from_micros(120);
+/// About as long as a short script takes.
+const SCRIPT: Duration = Duration::from_micros(700);
 
 pub struct Vigil {
     until: Arc<(Mutex<Instant>, Notify)>,
@@ -18,7 +22,7 @@ pub struct Vigil {
 }
 
 impl Vigil {
-    pub fn new() -> Self {
+    pub(super) fn new(cores: usize) -> Self {
         let until = Arc::new((Mutex::new(Instant::now()), Notify::new()));
         let shared = until.clone();
         let stay_awake = async move {
@@ -31,12 +35,26 @@ impl Vigil {
                 }
             }
         };
-        let has_a_core_to_spare = std::thread::available_parallelism().is_ok_and(|cores| cores.get() > 1);
-        Vigil { until, _task: has_a_core_to_spare.then(|| AbortOnDropHandle::new(tokio::spawn(stay_awake))) }
+        Vigil { until, _task: (cores > 1).then(|| AbortOnDropHandle::new(tokio::spawn(stay_awake))) }
     }
 
-    pub fn keep(&self) {
-        *self.until.0.lock() = Instant::now() + AWAKE;
-        self.until.1.notify_one();
+    pub fn keep_for_a_call(&self, queue: &Queue) {
+        self.keep(queue, CALL);
+    }
+
+    pub(super) fn keep_for_a_script(&self, queue: &Queue) {
+        self.keep(queue, SCRIPT);
+    }
+
+    pub(super) fn end(&self) {
+        *self.until.0.lock() = Instant::now();
+    }
+
+    /// With several runs the cores have better things to do.
+    fn keep(&self, queue: &Queue, time: Duration) {
+        if queue.has_one_run() {
+            *self.until.0.lock() = Instant::now() + time;
+            self.until.1.notify_one();
+        }
     }
 }

@@ -1,0 +1,49 @@
+//! A result as text for a model, as the SDK's `Result.for_model` words it.
+
+use super::RunResult;
+use super::capture::Capture;
+
+const MAX_BYTES: usize = 50_000;
+/// Room for the note of what was left out.
+const MARKER_BYTES: usize = 64;
+
+impl RunResult {
+    /// Long parts lose their middles, so that no one of them crowds out another.
+    pub fn for_model(&self) -> String {
+        let error = self.error.as_deref().unwrap_or_default();
+        let traceback = error.find("Traceback (").map_or(error, |start| &error[start..]);
+        let stderr = self.stderr.rsplit_once(traceback).filter(|_| !traceback.is_empty());
+        let stderr = stderr.map_or_else(|| self.stderr.clone(), |(before, after)| [before, after].concat());
+        let value = self
+            .value
+            .as_ref()
+            .map(|value| serde_json::from_str(value.get()).unwrap_or_else(|_| value.get().to_owned()));
+        let artifacts: Vec<_> = self.artifacts.iter().map(|artifact| &*artifact.name).collect();
+        let parts = [
+            ("", &*self.output),
+            ("value", value.as_deref().unwrap_or_default()),
+            ("stderr", &stderr),
+            ("artifacts", &artifacts.join(", ")),
+            ("discarded, since the workspace does not last", &self.discarded.join(", ")),
+            (self.status.name(), error),
+        ];
+        let labelled =
+            |(label, text): (&str, &str)| if label.is_empty() { text.into() } else { format!("[{label}]\n{text}") };
+        let said = parts.into_iter().filter(|(_, text)| !text.trim().is_empty());
+        let mut sections: Vec<String> =
+            said.map(|(label, text)| labelled((label, text.trim_end_matches('\n')))).collect();
+        let mut shortest_first: Vec<_> = sections.iter_mut().collect();
+        shortest_first.sort_by_key(|section| section.len());
+        let (mut room, count) = (MAX_BYTES - shortest_first.len(), shortest_first.len());
+        for (done, section) in shortest_first.into_iter().enumerate() {
+            let share = room / (count - done);
+            if section.len() > share {
+                let mut capture = Capture::new(share - MARKER_BYTES);
+                capture.push(section.as_bytes());
+                *section = capture.finish().0;
+            }
+            room -= section.len();
+        }
+        if sections.is_empty() { "[no output]".into() } else { sections.join("\n") }
+    }
+}

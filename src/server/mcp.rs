@@ -1,0 +1,175 @@
+//! toolcell as an MCP server, with the one tool `execute_code`.
+
+use std::sync::Arc;
+
+use rmcp::model::{
+    CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, Implementation, ListToolsResult,
+    PaginatedRequestParams, ResourceContents, ServerCapabilities, ServerConfig, SubscriptionFilter, Tool,
+};
+use rmcp::service::{NotificationContext, RequestContext, SubscriptionContext};
+use rmcp::transport::async_rw::AsyncRwTransport;
+use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
+use serde::Deserialize;
+use serde_json::json;
+use tokio_util::sync::CancellationToken;
+
+use super::api::{Execute, Open, Reach};
+use super::grants::Grants;
+use super::job::Job;
+use super::message::ENVELOPE_BYTES;
+use super::stdio;
+use crate::engine::{Artifact, Engine, Owner, Party, Refusal, RunResult, Session, Status, Variables};
+use crate::error::Context;
+use crate::{Error, ErrorKind, Result};
+
+const NEW_SESSION: &str = "new";
+/// The kinds that models can look at.
+const IMAGES: [&str; 4] = ["image/gif", "image/jpeg", "image/png", "image/webp"];
+
+#[derive(Clone)]
+pub struct Handler {
+    pub grants: Arc<Grants>,
+    /// Cancels every run.
+    pub abort: CancellationToken,
+    pub identify: Identify,
+}
+
+/// Who sent a request, and its trace id.
+type Identify = fn(&RequestContext<RoleServer>) -> Option<(Party, Option<String>)>;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Arguments {
+    code: String,
+    session: Option<String>,
+}
+
+/// Serves one host on standard input and output, until that ends or `stop`.
+pub async fn serve_stdio(engine: Arc<Engine>, stop: impl Future<Output = ()>) {
+    let limit = engine.limits().message_bytes() + ENVELOPE_BYTES;
+    let transport = AsyncRwTransport::new_server(stdio::input(), stdio::output()).with_max_line_length(limit);
+    let (grants, abort) = (Arc::new(Grants::new(engine.clone())), CancellationToken::new());
+    let handler = Handler { grants, abort: abort.clone(), identify: |_| Some((Party::default(), None)) };
+    let serve = async { handler.serve(transport).await.ok()?.waiting().await.ok() };
+    tokio::select! { _ = serve => {}, () = stop => {}, () = stdio::reader_is_gone() => {} }
+    abort.cancel();
+    engine.queue.drain().await;
+}
+
+impl ServerHandler for Handler {
+    fn get_info(&self) -> ServerConfig {
+        ServerConfig::new(ServerCapabilities::builder().enable_tools().enable_tool_list_changed().build())
+            .with_server_info(Implementation::new("toolcell", env!("CARGO_PKG_VERSION")))
+    }
+
+    async fn list_tools(
+        &self,
+        _: Option<PaginatedRequestParams>,
+        _: RequestContext<RoleServer>,
+    ) -> std::result::Result<ListToolsResult, ErrorData> {
+        let allowlist =
+            self.grants.allowlist(None, None, None).map_err(|error| ErrorData::internal_error(error.message, None))?;
+        let mut spec = self.grants.engine.describe(&allowlist, &self.grants.limits, false);
+        let explained = format!(
+            "To keep variables and files between runs: {NEW_SESSION:?}, and then the handle that the result gives."
+        );
+        spec.input_schema["properties"]["session"] = json!({"type": "string", "description": explained});
+        let schema = spec.input_schema.as_object().cloned().unwrap_or_default();
+        Ok(ListToolsResult::with_all_items(vec![Tool::new(spec.name, spec.description, schema)]))
+    }
+
+    async fn call_tool(
+        &self,
+        request: CallToolRequestParams,
+        context: RequestContext<RoleServer>,
+    ) -> std::result::Result<CallToolResponse, ErrorData> {
+        if request.name != "execute_code" {
+            return Err(ErrorData::invalid_params(
+                "the only tool is execute_code; call the others from its script",
+                None,
+            ));
+        }
+        let run = async {
+            let arguments = serde_json::from_value(request.arguments.unwrap_or_default().into()).blame("arguments")?;
+            let (party, trace_id) =
+                (self.identify)(&context).ok_or("it has no user").context("identify the request")?;
+            self.execute(arguments, party, trace_id).await
+        };
+        let outcome =
+            context.ct.run_until_cancelled(run).await.unwrap_or_else(|| Err(Error::invalid("it was cancelled")));
+        // As a result, which the model gets to read.
+        Ok(outcome.unwrap_or_else(|error| CallToolResult::error(vec![ContentBlock::text(error.message)])).into())
+    }
+
+    async fn on_initialized(&self, context: NotificationContext<RoleServer>) {
+        let servers = &self.grants.engine.toolbox.servers;
+        let (mut changes, peer) = (servers.changes(), context.peer);
+        if !servers.is_empty() {
+            tokio::spawn(async move {
+                while changes.changed().await.is_ok() && peer.notify_tool_list_changed().await.is_ok() {}
+            });
+        }
+    }
+
+    fn accepted_subscription_filter(&self, _: &SubscriptionFilter) -> Option<SubscriptionFilter> {
+        Some(SubscriptionFilter::builder().tools_list_changed().build())
+    }
+
+    async fn listen(&self, context: SubscriptionContext) -> std::result::Result<(), ErrorData> {
+        let mut changes = self.grants.engine.toolbox.servers.changes();
+        let tell = async {
+            while changes.changed().await.is_ok() && context.sink().notify_tool_list_changed().await.is_ok() {}
+        };
+        tokio::select! { () = tell => {}, () = context.cancelled() => {} }
+        Ok(())
+    }
+}
+
+impl Handler {
+    async fn execute(
+        &self,
+        Arguments { code, session }: Arguments,
+        party: Party,
+        trace_id: Option<String>,
+    ) -> Result<CallToolResult> {
+        let (engine, handle) = (&self.grants.engine, session.filter(|handle| !handle.is_empty()));
+        let session = match &handle {
+            Some(handle) => Some(self.session(handle, &party).await?),
+            None => None,
+        };
+        let asked = Execute { code, trace_id, ..Execute::default() };
+        let mut request = asked.into_request(&self.grants, session.as_deref(), Reach::Network)?;
+        request.cancel = self.abort.child_token();
+        let ticket = engine.queue.join(party, Refusal::WhenFull)?;
+        let result = Job::start(engine.clone(), session.clone(), ticket, request, false).result().await?;
+        let is_new = handle.as_deref() == Some(NEW_SESSION) && result.variables != Some(Variables::Lost);
+        Ok(as_content(result, session.filter(|_| is_new).as_deref()))
+    }
+
+    /// The handle is the server's choice, or two conversations could choose the same.
+    async fn session(&self, handle: &str, party: &Party) -> Result<Arc<Session>> {
+        let (engine, owner) = (&self.grants.engine, Owner::User(party.user.clone()));
+        if handle != NEW_SESSION {
+            let advise = |error: Error| {
+                Error::new(ErrorKind::Gone, format_args!("{error}. Pass session={NEW_SESSION:?} to start one"))
+            };
+            return engine.sessions.find(&owner, handle).map_err(advise);
+        }
+        let options = Open::default().into_options(&self.grants, owner, Reach::Network)?;
+        engine.open_session(engine.queue.join(party.clone(), Refusal::WhenFull)?, options).await
+    }
+}
+
+fn as_content(result: RunResult, opened: Option<&Session>) -> CallToolResult {
+    let handle = opened.map(|session| format!("[session]\n{}", session.id));
+    let mut content: Vec<_> = [result.for_model()].into_iter().chain(handle).map(ContentBlock::text).collect();
+    content.extend(result.artifacts.into_iter().map(|Artifact { name, mime, base64 }| match IMAGES.contains(&mime) {
+        true => ContentBlock::image(base64, mime),
+        false => {
+            let name = percent_encoding::utf8_percent_encode(&name, percent_encoding::NON_ALPHANUMERIC).to_string();
+            let uri = format!("toolcell:///{}/{}", result.trace_id, name.replace("%2E", "."));
+            ContentBlock::resource(ResourceContents::blob(base64, uri).with_mime_type(mime))
+        }
+    }));
+    if result.status == Status::Success { CallToolResult::success(content) } else { CallToolResult::error(content) }
+}
