@@ -143,9 +143,16 @@ class RunCalls:
 
 def _success(number: int, result: object) -> bytes:
     try:
-        return b'{"jsonrpc":"2.0","id":%d,"result":%b}\n' % (number, encode(result))
-    except (TypeError, ValueError) as error:
+        try:
+            encoded = encode(result)
+        except TypeError:
+            # Only now, so that plain JSON pays nothing for the other types.
+            from toolcell._values import json_form
+
+            encoded = encode(json_form(result))
+    except (TypeError, ValueError, RecursionError) as error:
         raise TypeError(f"the tool's result is not JSON: {error}") from None
+    return b'{"jsonrpc":"2.0","id":%d,"result":%b}\n' % (number, encoded)
 
 
 def _failure(number: int, error: BaseException) -> bytes:

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Generator, Iterable
 from typing import TYPE_CHECKING, Any
 
 from toolcell._errors import SessionEndedError
+from toolcell._formats import Format, in_format
 from toolcell._params import Files, params, run_params
 from toolcell._result import Result, result_of
 
@@ -47,9 +48,9 @@ class Session:
         """Take away every tool but these, from the very next call, in its forks too."""
         self._ask(b"session.narrow", allow=allow)
 
-    def tool_definition(self, *, allow: Iterable[str] | None = None) -> dict[str, Any]:
+    def tool_definition(self, *, format: Format = "anthropic", allow: Iterable[str] | None = None) -> dict[str, Any]:
         """As `Sandbox.tool_definition`, for this session."""
-        return dict(self._ask(b"describe", allow=allow))
+        return in_format(format, self._ask(b"describe", allow=allow))
 
     def close(self) -> list[str]:
         """End it, if it has not ended. Returns the names of the files that go with a throw-away workspace."""
@@ -97,8 +98,10 @@ class AsyncSession:
     async def narrow(self, allow: Iterable[str]) -> None:
         await self._ask(b"session.narrow", allow=allow)
 
-    async def tool_definition(self, *, allow: Iterable[str] | None = None) -> dict[str, Any]:
-        return dict(await self._ask(b"describe", allow=allow))
+    async def tool_definition(
+        self, *, format: Format = "anthropic", allow: Iterable[str] | None = None
+    ) -> dict[str, Any]:
+        return in_format(format, await self._ask(b"describe", allow=allow))
 
     async def close(self) -> list[str]:
         with contextlib.suppress(SessionEndedError):
