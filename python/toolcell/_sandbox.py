@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from toolcell._connection import Connection, Request, UndeliveredError
 from toolcell._dispatch import Approve, Dispatcher, RunCalls
 from toolcell._errors import RefusedError
+from toolcell._formats import Format, in_format
 from toolcell._params import Files, Path, absolute, params, run_params, several
 from toolcell._result import Result, result_of
 from toolcell._server import Server
@@ -246,9 +247,12 @@ class Sandbox(_Base):
         )
         return Session(self, self._request(b"session.open", asked)["id"])
 
-    def tool_definition(self, *, allow: Iterable[str] | None = None) -> dict[str, Any]:
-        """`execute_code`, described for a model: its `name`, `description` and `input_schema`."""
-        return dict(self._request(b"describe", params(allow=allow)))
+    def tool_definition(self, *, format: Format = "anthropic", allow: Iterable[str] | None = None) -> dict[str, Any]:
+        """`execute_code`, described for a model, as an item for the `tools` of the API that `format` names.
+
+        "anthropic" is `name`, `description` and `input_schema`. "openai" is for chat completions.
+        """
+        return in_format(format, self._request(b"describe", params(allow=allow)))
 
     def close(self) -> None:
         """End the runs in progress, and the server."""
@@ -338,9 +342,11 @@ class AsyncSandbox(_Base):
         )
         return Opening(self, b"session.open", asked)
 
-    async def tool_definition(self, *, allow: Iterable[str] | None = None) -> dict[str, Any]:
+    async def tool_definition(
+        self, *, format: Format = "anthropic", allow: Iterable[str] | None = None
+    ) -> dict[str, Any]:
         """As `Sandbox.tool_definition`."""
-        return dict(await self._request(b"describe", params(allow=allow)))
+        return in_format(format, await self._request(b"describe", params(allow=allow)))
 
     async def close(self) -> None:
         """End the runs in progress, and the server."""
