@@ -233,10 +233,11 @@ ship(parcel: dict, speed: str = "slow")
         (Page[dt.date], {"items": ["2020-01-02"]}, Page([dt.date(2020, 1, 2)])),
         ("Optional[Address]", {"city": "Oslo", "zip": 1}, {"city": "Oslo", "zip": 1}),
         (Mapping[int, tuple[Speed, ...]], {"1": ["fast"]}, {1: (Speed.FAST,)}),
+        (Literal[Speed.FAST], "fast", Speed.FAST),
         (Iterable[bytes], ["abcd", ENCODED], [b"abcd", RAW]),
         (dataclasses.make_dataclass("Odd", [("a", Unknown), ("b", "Missing")], eq=False), {"a": 1, "b": 2}, None),
     ],
-    ids=["generic", "extra key", "containers", "text as bytes", "unknown fields"],
+    ids=["generic", "extra key", "containers", "one member", "text as bytes", "unknown fields"],
 )
 def test_an_argument_becomes_its_type(annotation, sent, received):
     found = taking(annotation)({"it": sent})
@@ -245,12 +246,22 @@ def test_an_argument_becomes_its_type(annotation, sent, received):
 
 @pytest.mark.parametrize(
     "annotation",
-    [Unknown, "Missing", Optional[Unknown], type[int], object, T, 7, list[Unknown], Collection[int], dict, Tree],
+    [Unknown, "Missing", Optional[Unknown], type[int], object, T, 7, list[Unknown], Collection[int], dict[str], Tree],
     ids=str,
 )
 def test_plain_and_unknown_types_are_passed_on_untouched(annotation):
     sent = [1]
     assert taking(annotation)({"it": sent}) is sent
+
+
+@pytest.mark.parametrize(
+    ("annotation", "note"), [(list[str], "Returns list[str]."), (dict, ""), (pydantic.BaseModel, "")]
+)
+def test_a_result_is_described_if_there_is_something_to_say(annotation, note):
+    def make() -> annotation:
+        pass
+
+    assert Tool(make).spec()["description"] == note
 
 
 def test_a_partial_keeps_its_types_and_a_schema_given_by_hand_converts_nothing():

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import enum
 import inspect
 import sys
 import types
@@ -16,7 +17,16 @@ from collections import abc
 from typing import Annotated, Any, Literal
 
 import typing_extensions as extensions
-from pydantic import AfterValidator, ConfigDict, Field, PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PydanticUndefinedAnnotation,
+    PydanticUserError,
+    TypeAdapter,
+)
 from pydantic.fields import FieldInfo
 
 Mode = Literal["validation", "serialization"]
@@ -28,6 +38,7 @@ _LISTS = (list, abc.Sequence, abc.MutableSequence, abc.Iterable, abc.Collection)
 _DICTS = (dict, abc.Mapping, abc.MutableMapping)
 _OTHER_CONTAINERS = (tuple, set, frozenset, abc.Set, collections.deque, collections.OrderedDict)
 _UNIONS = (typing.Union, getattr(types, "UnionType", typing.Union))
+_SAY_NOTHING = (inspect.Parameter.empty, BaseModel, enum.Enum, abc.Generator)
 _OWN_RULES = ("__get_pydantic_core_schema__", "__pydantic_core_schema__")
 
 
@@ -66,10 +77,10 @@ class Rewriter:
         members = typing.get_args(annotation)
         if origin in (*_SCALARS, None, Any, ...):
             return origin
-        if origin is inspect.Parameter.empty:
+        if origin in _SAY_NOTHING:
             return Any
-        if origin in (Literal, extensions.Literal) and all(type(member) in _SCALARS for member in members):
-            return annotation
+        if origin in (Literal, extensions.Literal):
+            return self._literal(annotation, members)
         if origin is Annotated:
             return self._annotated(self._rewrite(members[0], scope), members[1:])
         if origin is extensions.ReadOnly:
@@ -87,6 +98,13 @@ class Rewriter:
         self._is_plain = False
         return annotation
 
+    def _literal(self, annotation: Any, members: tuple[Any, ...]) -> Any:
+        self._is_plain &= all(type(member) in _SCALARS for member in members)
+        # Pydantic finds a member of an enum only if that equals its own value.
+        apart = [member for member in members if isinstance(member, enum.Enum) and member != member.value]
+        find = BeforeValidator(lambda given: next((member for member in apart if member.value == given), given))
+        return Annotated[annotation, find] if apart else annotation
+
     def _annotated(self, inner: Any, extras: tuple[Any, ...]) -> Any:
         notes = [extra for extra in extras if isinstance(extra, str)]
         rules = [extra for extra in extras if not isinstance(extra, str)]
@@ -99,7 +117,7 @@ class Rewriter:
         if origin in _LISTS:
             origin = list
         elif origin in _DICTS:
-            origin = dict
+            origin, members = dict, members if len(members) == 2 else ()
             self._is_plain &= not members or members[0] in (str, Any)
         else:
             self._is_plain = False

@@ -41,8 +41,10 @@ class Signature:
         notes = []
         if self._rest in taken.converted:
             notes.append(f"Other arguments: {notation.write(taken.schemas[self._rest], taken.named)}.")
-        if returned.converted:
-            notes.append(f"Returns {notation.write(returned.schemas['return'], returned.named)}.")
+        result = notation.write(returned.schemas["return"], returned.named)
+        # A bare `str` or `dict` says too little to be worth its line.
+        if returned.converted or ("[" in result and "Any" not in result):
+            notes.append(f"Returns {result}.")
         #: What a model needs to know, and the server would not show it from `input_schema`.
         self.notes = "\n".join(notes + notation.legend())
 
