@@ -9,8 +9,10 @@ so slow tools overlap, while one worker runs a whole burst of quick ones.
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import json
+import queue
 import select
 import threading
 import time
@@ -31,6 +33,8 @@ _QUICK_SECONDS = 0.0002
 _STANDBY_SECONDS = 0.005
 # After this many reads a run is making call after call, and workers had better read for themselves.
 _READS_BY_CALLER = 4
+# How often a caller is asked whether its run should stop.
+_WATCH_SECONDS = 0.02
 _TYPICAL_REPLY = '{"id":1,"result":{"output":"1\\n","value":null,"duration_seconds":0.1,"artifacts":[]}}'
 _REFUSALS = {"busy": BusyError, "gone": SessionEndedError, "not_found": SessionEndedError}
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
@@ -113,12 +117,45 @@ class Connection:
             raise
         return request.outcome()
 
+    def call_watched(
+        self,
+        method: bytes,
+        params: bytes,
+        request: Request,
+        on_event: Callable[[dict[str, Any]], object] | None,
+        should_stop: Callable[[], bool] | None,
+    ) -> Any:
+        """As `call`. Both functions are called on the caller's own thread, where one that raises cancels the run."""
+        events: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
+        request.on_event, request.on_done = events.put, functools.partial(events.put, None)
+        try:
+            self.start(method, params, request)
+            while True:
+                try:
+                    event = events.get(timeout=_WATCH_SECONDS if should_stop else None)
+                except queue.Empty:
+                    event = {}
+                if event is None:
+                    break
+                if event and on_event:
+                    on_event(event)
+                if should_stop and should_stop():
+                    should_stop = None
+                    self._interrupt(request)
+        except BaseException:
+            self.cancel(request)
+            raise
+        return request.outcome()
+
     def start(self, method: bytes, params: bytes, request: Request) -> None:
         """Sends a request without waiting for anything."""
         self._send(method, params, request, will_read=False)
 
     def cancel(self, request: Request) -> None:
         request.on_call = request.on_event = None
+        self._interrupt(request)
+
+    def _interrupt(self, request: Request) -> None:
         if request.id in self._pending:
             self.post(b'{"jsonrpc":"2.0","method":"cancel","params":{"request":%d}}\n' % request.id)
 

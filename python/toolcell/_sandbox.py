@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import queue
 import sys
 import threading
 import weakref
@@ -69,6 +68,7 @@ class _Base:
         tools: Iterable[Callable[..., Any] | Tool | str] = (),
         *,
         workspace: Path | None = None,
+        mcp_config: Path | None = None,
         profile: Path | None = None,
         python: Path | None = None,
         preload: Iterable[str] = (),
@@ -121,6 +121,7 @@ class _Base:
             "hide": map(absolute, several(hide)),
             "max-tool-calls": [max_tool_calls],
             "workspace": [absolute(workspace)],
+            "mcp-config": [absolute(mcp_config)],
             "audit-log": [absolute(audit_log)],
             "state-dir": [absolute(state_dir)],
             "profile": [profile if profile in ("default", "strict", "hermes") else absolute(profile)],
@@ -264,33 +265,26 @@ class Sandbox(_Base):
     def __exit__(self, *error: object) -> None:
         self._close()
 
-    def _request(self, method: bytes, asked: bytes, on_event: OnEvent | None = None, dead: _Link | None = None) -> Any:
+    def _request(
+        self,
+        method: bytes,
+        asked: bytes,
+        on_event: OnEvent | None = None,
+        should_stop: Callable[[], bool] | None = None,
+        dead: _Link | None = None,
+    ) -> Any:
         link = self._current(dead)
         calls = RunCalls(link.dispatcher, link.connection, None)
         try:
-            if on_event:
-                return _call_with_events(link.connection, method, asked, Request(calls), on_event)
+            if on_event or should_stop:
+                return link.connection.call_watched(method, asked, Request(calls), on_event, should_stop)
             return link.connection.call(method, asked, Request(calls))
         except UndeliveredError:
             if dead:
                 raise
         finally:
             calls.end()
-        return self._request(method, asked, on_event, link)
-
-
-def _call_with_events(connection: Connection, method: bytes, asked: bytes, request: Request, on_event: OnEvent) -> Any:
-    """The events are handed over on the caller's own thread, where one that raises cancels the run."""
-    events: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
-    request.on_event, request.on_done = events.put, functools.partial(events.put, None)
-    try:
-        connection.start(method, asked, request)
-        while event := events.get():
-            on_event(event)
-    except BaseException:
-        connection.cancel(request)
-        raise
-    return request.outcome()
+        return self._request(method, asked, on_event, should_stop, link)
 
 
 class AsyncSandbox(_Base):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Awaitable, Generator, Iterable
+from collections.abc import Awaitable, Callable, Generator, Iterable
 from typing import TYPE_CHECKING, Any
 
 from toolcell._errors import SessionEndedError
@@ -31,10 +31,14 @@ class Session:
         files: Files | None = None,
         on_event: OnEvent | None = None,
         trace_id: str | None = None,
+        should_stop: Callable[[], bool] | None = None,
     ) -> Result:
-        """As `Sandbox.execute`. The result's `variables` says what became of them."""
+        """As `Sandbox.execute`. The result's `variables` says what became of them.
+
+        `should_stop` is asked on this thread while the script runs. True interrupts it, and its result still comes.
+        """
         asked = run_params(code, timeout, stdin, on_event, session=self.id, allow=allow, files=files, trace_id=trace_id)
-        return result_of(self._box._request(b"execute", asked, on_event))
+        return result_of(self._box._request(b"execute", asked, on_event, should_stop))
 
     def fork(self) -> Session:
         """A second session with the same variables and its own future. It shares the files, limits and grant."""
