@@ -1,0 +1,46 @@
+"""Tells a script that reached past the sandbox what would let it through."""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+from pathlib import PurePath
+
+from toolcell.hermes._settings import PROFILE_KEY, Settings, folders_of_keys
+
+# What is outside the view is missing in one tier, and forbidden in the other.
+_CLOSED_PATH = re.compile(rf"\[Errno (?:{errno.ENOENT}|{errno.EACCES}|{errno.EROFS})\] [\w -]+: '([^'\n]+)'")
+_NO_NETWORK = re.compile(
+    r"Temporary failure in name resolution|Name or service not known|Network is unreachable|Connection refused"
+    r"|Could not resolve host|\[Errno 13\] Permission denied(?!:)"
+)
+
+
+def hint(output: str, folder: str, settings: Settings) -> str | None:
+    """It goes by the text alone. Looking at the host would tell a script which files are there."""
+    for name in reversed(_CLOSED_PATH.findall(output)):
+        path = PurePath(os.path.normpath(os.path.join(folder, name)))
+        # As in the sandbox, the deepest folder around it decides.
+        keys = folders_of_keys(settings)
+        around = [known for known in (*keys, folder, settings.temporary) if path.is_relative_to(known)]
+        if not around:
+            return f"{path} is outside the working folder, so the sandbox may be why. {_opening('it', settings)}"
+        if max(around, key=len) in keys:
+            return f"{path} is in Hermes's home folder, which holds its keys and is closed to scripts. " + _opening(
+                "a part that holds none", settings
+            )
+    if _NO_NETWORK.search(output):
+        return (
+            "A script has no network, and no config key opens a host to it. "
+            "The tools in hermes_tools run outside the sandbox, and can reach one."
+        )
+    return None
+
+
+def _opening(what: str, settings: Settings) -> str:
+    if settings.profile_changed:
+        where = f"{settings.profile}, the profile that {PROFILE_KEY} names"
+    else:
+        where = f"a toolcell profile, and name that file as {PROFILE_KEY}"
+    return f"To open {what}, the user can add it to files.read or files.write in {where} in Hermes's config."
