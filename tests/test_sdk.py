@@ -96,7 +96,7 @@ def test_value(box, code, value):
             "import time\ntime.sleep(30)",
             "timeout",
             124,
-            'run stopped at its 1 s time limit; raise it with --timeout\n  File "/toolcell/script.py", line 2',
+            'run stopped at its 1 s time limit; raise it with the request\'s timeout, up to --timeout\n  File "/toolcell/script.py", line 2',
         ),
     ],
 )

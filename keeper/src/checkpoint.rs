@@ -35,7 +35,8 @@ pub unsafe extern "C" fn toolcell_checkpoint(as_sibling: bool) -> bool {
     let is_copy = matches!(unsafe { sys::fork_with(if as_sibling { libc::CLONE_PARENT } else { 0 }) }, Ok(None));
     if is_copy {
         drop(settled);
-        sleep(server, settling.into()).unwrap_or_else(|| sys::exit(0));
+        // The socket closes only with the process, which tells the server that its memory is free.
+        sleep(&server, settling.into()).unwrap_or_else(|| sys::exit(0));
     } else {
         drop(settling);
         let _ = rustix::io::read(settled, &mut [0]);
@@ -59,17 +60,17 @@ pub extern "C" fn toolcell_written_files() -> u32 {
 }
 
 /// Closes `settling` once it shares nothing more, and waits for its own standard descriptors.
-fn sleep(server: OwnedFd, settling: OwnedFd) -> Option<()> {
+fn sleep(server: &OwnedFd, settling: OwnedFd) -> Option<()> {
     rustix::process::setsid().ok()?;
     rustix::thread::set_name(NAME).ok()?;
     let dead = rustix::net::socket(AddressFamily::UNIX, SocketType::STREAM, None).ok()?;
-    let own = [&server, &settling, &dead].map(AsRawFd::as_raw_fd);
+    let own = [server, &settling, &dead].map(AsRawFd::as_raw_fd);
     for number in open_descriptors().into_iter().filter(|number| !own.contains(number)) {
         // SAFETY: it is open, and whatever owns it finds an open descriptor there afterwards too.
         unsafe { detach(number, &dead) }.ok()?;
     }
     drop(settling);
-    let handed: [OwnedFd; 4] = wire::receive_descriptors(&server)?;
+    let handed: [OwnedFd; 4] = wire::receive_descriptors(server)?;
     for (fd, number) in handed.into_iter().zip([CONTROL_FD, 0, 1, 2]) {
         // SAFETY: these four are the interpreter's to replace.
         unsafe { sys::duplicate_to(&fd, number) }.ok()?;

@@ -78,12 +78,14 @@ impl Watchdog {
             return Err(Limit::Tasks);
         }
         let (in_memory, on_disk) = nameless_files(&processes);
-        if memory
-            && exceeds_memory(
-                &processes,
-                (limits.memory_bytes + self.memory_slack).saturating_sub(in_memory + shared_mappings(&processes)),
-            )
-        {
+        let room = (limits.memory_bytes + self.memory_slack).saturating_sub(in_memory);
+        let is_over = |processes: &[i32]| exceeds_memory(processes, room.saturating_sub(shared_mappings(processes)));
+        // A fork or an exit in the middle of a sample has shared pages counted more than once.
+        let is_still_over = |_| {
+            std::thread::sleep(Duration::from_millis(1));
+            is_over(&tree::census(limits.tasks).0)
+        };
+        if memory && is_over(&processes) && (processes.len() == 1 || (0..3).all(is_still_over)) {
             return Err(Limit::Memory);
         }
         match if scratch { on_disk.saturating_add(scratch_used(plan)) } else { 0 } {
