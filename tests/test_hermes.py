@@ -144,6 +144,17 @@ def test_a_crash_is_named_and_the_variables_survive_it(hermes):
     assert hermes.output("print(x)") == "1"
 
 
+def test_a_memory_error_names_the_key_that_raises_the_limit(hermes):
+    assert "limits.memory_mb" in hermes.execute("raise MemoryError")["error"]
+
+
+def test_a_server_that_dies_is_replaced(hermes):
+    hermes.execute("x = 1")
+    hermes.inside("import psutil\nfor child in psutil.Process().children(): child.kill()\nimport time; time.sleep(0.5)")
+    reply = hermes.execute("print('x' in dir())")
+    assert (reply["output"], reply["kernel"]["state_reset"]) == ("False\n", True)
+
+
 def test_only_the_enabled_tools_can_be_called(hermes):
     code = "from hermes_tools import call\ncall('terminal', {'command': 'touch ran'})"
     for tools in (["read_file", "memory"], []):
@@ -157,6 +168,7 @@ def test_a_spent_budget_stops_the_script_and_the_next_has_its_own(hermes, budget
     for _ in range(2):
         reply = hermes.execute("from hermes_tools import patch\nfor _ in range(9): patch()")
         assert (reply["status"], reply["tool_calls_made"]) == ("error", budget) and "ToolDenied" in reply["error"]
+        assert "code_execution.max_tool_calls" in reply["error"]
 
 
 def test_calls_overlap_and_workers_get_their_own_replies(hermes):
@@ -246,6 +258,27 @@ def test_the_temporary_folder_is_shared_with_the_terminal(hermes, tier):
         print(open(f'{folder}/out').read())
     """
     assert hermes.output(code) == "ABC"
+
+
+def test_a_script_that_counts_on_a_shared_tmp_is_told_what_is_shared(hermes):
+    path = f"/tmp/only-in-the-cell-{hermes.process.pid}"
+    code = f"from hermes_tools import terminal\nopen({path!r}, 'w').close()\nprint(terminal('cat {path}'))"
+    assert "tempfile" in hermes.execute(code)["hint"]
+
+
+@pytest.mark.parametrize("tier", TIERS)
+def test_a_profile_can_open_a_part_of_hermess_home(hermes, tier):
+    (hermes.home / "skills").mkdir(exist_ok=True)
+    (hermes.home / "skills/note").write_text("open")
+    (hermes.home / "skills.toml").write_text("[files]\nread = ['~/.hermes/skills']")
+    hermes.configure(plugins=plugins(isolation=tier, profile="skills.toml"))
+    reply = hermes.execute("print(open('../.hermes/skills/note').read())\nopen('../.hermes/.env')")
+    assert reply["output"].startswith("open\n") and "holds its keys" in reply["error"]
+
+
+def test_the_strict_profile_makes_the_working_folder_read_only(hermes):
+    hermes.configure(plugins=plugins(profile="strict"))
+    assert "Error" in hermes.execute("open('started', 'w')")["error"] and not (hermes.work / "started").exists()
 
 
 def test_a_temporary_folder_that_others_can_reach_is_refused(hermes):

@@ -454,3 +454,16 @@ def test_sessions_on_each_python_from_conda(machine, version):
                 assert session.execute("x = 2\n" + CRASH).variables == "restored"
             session.reset()
             assert run(session, "'x' in dir()") is False
+
+
+def test_should_stop_interrupts_a_script_whose_result_still_comes(session):
+    events, threads = [], set()
+
+    def should_stop():
+        threads.add(threading.current_thread())
+        return any(event["type"] == "stdout" for event in events)
+
+    code = "import time\nx = 1\nprint('so far')\ntime.sleep(50)"
+    result = session.execute(code, on_event=events.append, should_stop=should_stop)
+    assert (result.status, result.output, threads) == ("interrupted", "so far\n", {threading.current_thread()})
+    assert run(session, "x", should_stop=lambda: False) == 1

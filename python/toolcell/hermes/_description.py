@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import re
 from typing import Any
 
 from toolcell import ToolcellError
@@ -51,7 +50,7 @@ def _describe(settings: Settings, allowed: frozenset[str]) -> str:
     walls = setting.rpartition("are returned. ")[2]
     folder = "the terminal's current folder" if settings.mode == "project" else "an empty folder of its own"
     text = (
-        f"{re.split(r'(?<=script)[.] ', summary)[0]} in a sandbox. Use it to compute, to loop over tool calls, or to "
+        f"{summary.partition('. ')[0]} in a sandbox. Use it to compute, to loop over tool calls, or to "
         "filter long results before you read them. You get back up to 50 KB of what it prints. Variables last from "
         "one call to the next, for as long as the folder stays the same, and `reset` clears them.\n\n"
         f"It runs in {folder}. {walls} To pass a temporary file to or from a tool, make its path with `tempfile`, "

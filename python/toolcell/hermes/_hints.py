@@ -1,4 +1,4 @@
-"""Tells a script that reached past the sandbox what would let it through."""
+"""Tells a script that reached past the sandbox, or a limit, which config key would let it through."""
 
 from __future__ import annotations
 
@@ -15,6 +15,19 @@ _NO_NETWORK = re.compile(
     r"Temporary failure in name resolution|Name or service not known|Network is unreachable|Connection refused"
     r"|Could not resolve host|\[Errno 13\] Permission denied(?!:)"
 )
+# As a shell and Hermes's file tools put it.
+_MISSING_IN_TMP = re.compile(r"(/tmp/[^\s:']+)'?: No such file|File not found: (/tmp/[^\s'\"]+)")
+_OPTIONS = {
+    "tool_calls in the profile": "code_execution.max_tool_calls in Hermes's config",
+    "--memory-mb": f"limits.memory_mb in the profile that {PROFILE_KEY} names",
+}
+
+
+def in_hermess_words(error: str) -> str:
+    """Hermes has no place for toolcell's options, and its own budget of calls overrides the profile's."""
+    for option, key in _OPTIONS.items():
+        error = error.replace(f"raise it with {option}", f"raise it with {key}")
+    return error
 
 
 def hint(output: str, folder: str, settings: Settings) -> str | None:
@@ -30,6 +43,9 @@ def hint(output: str, folder: str, settings: Settings) -> str | None:
             return f"{path} is in Hermes's home folder, which holds its keys and is closed to scripts. " + _opening(
                 "a part that holds none", settings
             )
+    missing = (PurePath("".join(groups)) for groups in _MISSING_IN_TMP.findall(output))
+    if any(not (path.is_relative_to(folder) or path.is_relative_to(settings.temporary)) for path in missing):
+        return "A script and its tools do not share /tmp. They do share the paths that `tempfile` makes."
     if _NO_NETWORK.search(output):
         return (
             "A script has no network, and no config key opens a host to it. "

@@ -9,7 +9,7 @@ from agent.redact import redact_sensitive_text
 from tools.ansi_strip import strip_ansi
 
 from toolcell import RefusedError, Result, ToolcellError
-from toolcell.hermes._hints import hint
+from toolcell.hermes._hints import hint, in_hermess_words
 from toolcell.hermes._kernels import Run
 from toolcell.hermes._settings import Settings
 from tools import code_execution_tool
@@ -83,7 +83,7 @@ def _stderr(result: Result) -> str:
     more = [line for line in (result.error or "").splitlines() if line not in written]
     if more and (result.error_kind != "exit" or result.variables != "kept"):
         text = "\n".join([*text.splitlines(), *more, ""])
-    text = _clean(text)
+    text = in_hermess_words(_clean(text))
     if (left_out := len(text) - _STDERR_HEAD - _STDERR_TAIL) > 0:
         return f"{text[:_STDERR_HEAD]}\n... [{left_out:,} characters omitted] ...\n{text[-_STDERR_TAIL:]}"
     return text

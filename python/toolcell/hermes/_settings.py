@@ -40,7 +40,7 @@ class Settings:
 
 def current() -> Settings:
     config, home = load_config_readonly(), str(hermes_constants.get_hermes_home())
-    mode = code_execution_tool._get_execution_mode()
+    mode = "strict" if str(_get(config, "code_execution.mode", "")).strip().lower() == "strict" else "project"
     isolation = _get(config, f"{_OURS}.isolation", "auto")
     if isolation not in ("auto", "namespaces", "landlock"):
         raise RefusedError(f"{_OURS}.isolation is {isolation!r}; set it to auto, namespaces or landlock")
