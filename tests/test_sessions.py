@@ -461,7 +461,7 @@ def test_should_stop_interrupts_a_script_whose_result_still_comes(session):
 
     def should_stop():
         threads.add(threading.current_thread())
-        return any(event["type"] == "stdout" for event in events)
+        return any("so far" in event.get("text", "") for event in events)
 
     code = "import time\nx = 1\nprint('so far')\ntime.sleep(50)"
     result = session.execute(code, on_event=events.append, should_stop=should_stop)
