@@ -53,6 +53,8 @@ def call(path, name, arguments):
     data = {"server": path.stem, "tool": name, "arguments": arguments, "pid": os.getpid()}
     if "surroundings" in arguments:
         data |= {"argv": sys.argv[2:], "env": dict(os.environ), "cwd": os.getcwd()}
+    if "result_json" in arguments:
+        return {"result": json.loads(arguments["result_json"])}
     return {"result": arguments.get("result", {"content": [], "structuredContent": data})}
 
 

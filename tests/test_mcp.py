@@ -271,7 +271,7 @@ def test_a_slow_run_holds_up_no_other_and_cancelling_it_keeps_its_session(tmp_pa
     ],
 )
 def test_a_result_arrives_as_python_data(box, result, data):
-    assert called(box, f"act(result={result!r}).__repr__()") == repr(data)
+    assert called(box, f"act(result_json={json.dumps(result)!r}).__repr__()") == repr(data)
 
 
 @pytest.mark.parametrize(
@@ -304,9 +304,10 @@ def test_arguments_and_names_reach_the_server_unchanged(box):
     assert [called(box, f"{name}()")["tool"] for name in ("get_user_v2", "import_")] == ["get-user.v2", "import"]
 
 
-def test_a_long_integer_reaches_the_server_whole(box, mock):
-    called(box, "act(n=10**30 + 1)")
-    assert mock.received("tools/call")[-1]["params"]["arguments"] == {"n": 10**30 + 1}
+def test_a_long_integer_is_refused_and_never_rounded(box, mock):
+    called(box, "act(n=2**64 - 1, text=str(10**30), real=1e30)")
+    assert "64 bits" in box.execute("from hermes_tools import act\nact(n=2**64)").error
+    assert mock.received("tools/call")[-1]["params"]["arguments"] == {"n": 2**64 - 1, "text": str(10**30), "real": 1e30}
 
 
 def test_calls_at_once_get_their_own_results(box):
@@ -340,7 +341,6 @@ def test_every_tool_is_listed(tmp_path, script):
         {"name": "odd", "inputSchema": {"type": "object", "properties": {"a": {"type": "text", "required": True}}}},
         {"name": "odd", "inputSchema": {"type": "object", "properties": {"a": {"pattern": "(?<=a)[\\p{L}"}}}},
         {"name": "odd", "description": 'a """ \\ \0 b'},
-        {"name": "odd", "inputSchema": None},
         {"name": ""},
         {"name": "act"},
         {"name": "x" * 300},
@@ -656,13 +656,16 @@ def test_the_landlock_tier_refuses_a_workspace_that_holds_the_file(tmp_path):
 
 
 def test_a_script_cannot_read_the_file_or_change_a_server(tmp_path):
-    mock, program = Mock(tmp_path, "a", "act"), tmp_path / "server.sh"
+    mock, program = Mock(tmp_path, "a", "act"), tmp_path / "bin/server.sh"
+    program.parent.mkdir()
     program.write_text(written := f"exec {sys.executable} {' '.join(mock.entry['args'])}")
-    path = config(tmp_path, a={"command": "sh", "args": ["server.sh"], "cwd": str(tmp_path), "env": {"KEY": SECRET}})
+    path = config(
+        tmp_path, a={"command": "sh", "args": ["server.sh"], "cwd": str(program.parent), "env": {"KEY": SECRET}}
+    )
     with Sandbox(mcp_config=path, workspace=tmp_path, isolation="namespaces") as box:
         assert called(box, "act()")["tool"] == "act"
         assert SECRET not in box.execute("import os\nprint(os.environ)\nprint(open('servers.json').read())").for_model()
-        for code in ("open('server.sh', 'w')", "import os\nos.rename('server.sh', 'b')", "open('servers.json', 'w')"):
+        for code in ("open('bin/server.sh', 'w')", "import os\nos.rename('bin', 'b')", "open('servers.json', 'w')"):
             box.execute(code)
     assert program.read_text() == written and SECRET in path.read_text()
 

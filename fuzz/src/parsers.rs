@@ -7,6 +7,7 @@ use toolcell::server::api;
 use toolcell::server::http::guard::{Access, trace_id_in};
 use toolcell::server::message::{self, Incoming};
 use toolcell::tools::files::{edit, transfer, v4a};
+use toolcell::tools::mcp::wire;
 
 /// An accepted profile is usable, and reads the same as Windows would save it.
 pub fn profile(data: &[u8]) {
@@ -121,5 +122,14 @@ pub fn request(data: &[u8]) {
     assert!(trace_id_in(text).is_none_or(|id| u128::from_str_radix(id, 16).is_ok_and(|id| id > 0)));
     if transfer::check_names("files", [text].into_iter()).is_ok() {
         assert!(!text.starts_with('/') && text.split('/').all(|part| part != ".."));
+    }
+}
+
+/// Mending changes nothing that could be read before, and what it marks comes back exact.
+pub fn mcp_line(data: &[u8]) {
+    let mended = crate::within_memory((16 << 20) + 100 * data.len(), || wire::mend(data));
+    if let Ok(reference) = serde_json::from_slice::<Value>(data) {
+        let restored = serde_json::from_slice::<Value>(&wire::unmark(&mended)).unwrap();
+        assert!(restored == reference || wire::unmark(data) != data);
     }
 }

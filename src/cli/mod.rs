@@ -16,9 +16,9 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
-use crate::Result;
 use crate::engine::{Config, Engine};
 use crate::error::Context;
+use crate::{Error, Result};
 
 /// toolcell itself failed, as opposed to the script.
 const COULD_NOT_RUN: u8 = 125;
@@ -115,7 +115,14 @@ fn start_log(is_listening: bool) -> Option<tracing_appender::non_blocking::Worke
 }
 
 async fn start_engine(config: Config) -> Result<Engine> {
-    let engine = Engine::start(config).await?;
+    // A signal must not end the process outright, which would leave the MCP servers running.
+    let engine = match config.mcp_config {
+        None => Engine::start(config).await?,
+        Some(_) => tokio::select! {
+            () = told_to_stop()? => return Err(Error::unavailable("it was stopped as it started")),
+            engine = Engine::start(config) => engine?,
+        },
+    };
     for (server, problem) in engine.toolbox.servers.failures() {
         eprintln!("toolcell: the MCP server {server:?} has no tools for now: {problem}");
     }

@@ -5,7 +5,7 @@ use std::fmt::Write;
 
 use serde_json::json;
 
-use super::Engine;
+use super::{Engine, Session};
 use crate::broker::Allowlist;
 use crate::sandbox::{Limits, Tier, WorkspaceAccess};
 use crate::stub::ToolSpec;
@@ -18,7 +18,9 @@ const TOO_MANY_TOOLS: usize = 200;
 const SHARE: f64 = 0.015;
 
 impl Engine {
-    pub fn describe(&self, allowlist: &Allowlist, limits: &Limits, is_for_session: bool) -> ToolSpec {
+    pub fn describe(&self, allowlist: &Allowlist, limits: &Limits, session: Option<&Session>) -> ToolSpec {
+        let (is_for_session, workspace) =
+            (session.is_some(), session.map_or(self.workspace.as_deref(), Session::workspace));
         let profile = &self.policy.profile;
         let mut text = format!(
             "Run a Python {} script. You get back what it prints and its last expression's value, so filter and \
@@ -30,7 +32,7 @@ impl Engine {
                 "Each run starts with no variables."
             }
         );
-        let _ = match (&self.workspace, profile.files.workspace) {
+        let _ = match (workspace, profile.files.workspace) {
             (Some(path), WorkspaceAccess::ReadWrite) => {
                 write!(text, "It runs in {}, where files last. ", path.display())
             }
@@ -41,6 +43,9 @@ impl Engine {
             (None, _) => write!(text, "It runs in an empty folder that is discarded afterwards. "),
         };
         text += "Files that it writes to $TOOLCELL_OUT are returned. ";
+        if workspace.is_none() && profile.files.workspace == WorkspaceAccess::ReadOnly {
+            text += "Its folder is read-only. ";
+        }
         if self.policy.tier != Tier::None {
             text += "It has no network, and the machine's other files are closed to it. ";
             for (paths, verb) in [(&profile.files.read, "read"), (&profile.files.write, "write")] {

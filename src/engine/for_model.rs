@@ -1,7 +1,7 @@
 //! A result as text for a model, as the SDK's `Result.for_model` words it.
 
-use super::RunResult;
 use super::capture::Capture;
+use super::{RunResult, Variables};
 
 const MAX_BYTES: usize = 50_000;
 /// Room for the note of what was left out.
@@ -11,13 +11,14 @@ impl RunResult {
     /// Long parts lose their middles, so that no one of them crowds out another.
     pub fn for_model(&self) -> String {
         let error = self.error.as_deref().unwrap_or_default();
-        let traceback = error.find("Traceback (").map_or(error, |start| &error[start..]);
-        let stderr = self.stderr.rsplit_once(traceback).filter(|_| !traceback.is_empty());
+        // `error` is the traceback, or a line about a limit and then the traceback. A session may add a line.
+        let has_note = matches!(self.variables, Some(Variables::Restored | Variables::Lost));
+        let told = error.rsplit_once('\n').filter(|_| has_note).map_or(error, |(told, _)| told);
+        let repeated = [told, told.split_once('\n').unwrap_or_default().1].into_iter().filter(|text| !text.is_empty());
+        let stderr = repeated.filter_map(|text| self.stderr.rsplit_once(text)).next();
         let stderr = stderr.map_or_else(|| self.stderr.clone(), |(before, after)| [before, after].concat());
-        let value = self
-            .value
-            .as_ref()
-            .map(|value| serde_json::from_str(value.get()).unwrap_or_else(|_| value.get().to_owned()));
+        let value =
+            self.value.as_ref().map(|value| serde_json::from_str(value.get()).unwrap_or_else(|_| spaced(value.get())));
         let artifacts: Vec<_> = self.artifacts.iter().map(|artifact| &*artifact.name).collect();
         let parts = [
             ("", &*self.output),
@@ -46,4 +47,16 @@ impl RunResult {
         }
         if sections.is_empty() { "[no output]".into() } else { sections.join("\n") }
     }
+}
+
+/// Compact JSON, with a space after each comma and colon.
+fn spaced(json: &str) -> String {
+    let (mut text, mut in_string, mut is_escaped) = (String::new(), false, false);
+    for letter in json.chars() {
+        text.push(letter);
+        in_string ^= letter == '"' && !is_escaped;
+        is_escaped = letter == '\\' && !is_escaped;
+        text.extend((!in_string && [',', ':'].contains(&letter)).then_some(' '));
+    }
+    text
 }

@@ -108,9 +108,9 @@ impl Engine {
         let audit = Arc::new(audit_log.as_deref().map(AuditLog::appending_to).transpose()?.unwrap_or_default());
         // Before the interpreter is probed, since a cgroup can be handed down only while it holds no other process.
         let machine = Machine::detect()?;
-        let addresses = mcp_config.as_deref().map(mcp::config::load).transpose()?.unwrap_or_default();
+        let mut addresses = mcp_config.as_deref().map(mcp::config::load).transpose()?.unwrap_or_default();
         profile.files.hide.extend(mcp_config);
-        profile.files.protect.extend(addresses.iter().flat_map(|(_, address)| address.programs()));
+        mcp::guard(&mut addresses, &mut profile.files, workspace.as_deref())?;
         let toolbox =
             Toolbox::new(&tools, &profile, mcp::Servers::start(addresses, profile.limits.message_bytes()).await?)?;
         let interpreter = Arc::new(Interpreter::find(settings.python.as_deref(), settings.state_dir.as_deref()).await?);

@@ -137,6 +137,11 @@ impl Session {
         session
     }
 
+    /// `None` if it is a throw-away one.
+    pub(super) fn workspace(&self) -> Option<&std::path::Path> {
+        (!self.family.is_throw_away).then_some(&self.family.cell.workspace.path)
+    }
+
     pub fn source(&self) -> Option<&str> {
         self.family.source.as_deref()
     }

@@ -72,8 +72,7 @@ impl Session {
     async fn run(&self, member: &mut Member, mut asked: (Request, Limits, Turn)) -> Result<RunResult> {
         let (family, cell) = (&*self.family, &self.family.cell);
         asked.0.allowlist = asked.0.allowlist.filtered(|name| family.narrowing.admits(name))?;
-        let workspace = (!family.is_throw_away).then_some(&*cell.workspace.path);
-        member.resume(cell, workspace).await.map_err(|error| self.lose(&error.message))?;
+        member.resume(cell, self.workspace()).await.map_err(|error| self.lose(&error.message))?;
         let mut run = Run::new(&self.engine, asked, cell, family.narrowing.clone());
         transfer::put(&run.workspace, std::mem::take(&mut run.request.files), family.is_throw_away).await?;
         if family.checkpoints && member.has_changed {

@@ -35,8 +35,11 @@ pub fn verdict(
     let (status, exit_code, mut failure) = match (stop, ending) {
         (Some(Stop::Timeout), _) => {
             let seconds = limits.timeout_seconds;
-            let setting =
-                if seconds < policy.profile.limits.timeout_seconds { "the request's timeout, up to --timeout" } else { "--timeout" };
+            let setting = if seconds < policy.profile.limits.timeout_seconds {
+                "the request's timeout, up to --timeout"
+            } else {
+                "--timeout"
+            };
             let headline = format!("run stopped at its {seconds} s time limit; raise it with {setting}");
             (Status::Timeout, TIMEOUT_EXIT_CODE, Some((FailureKind::Timeout, with_detail(headline))))
         }
@@ -102,8 +105,11 @@ fn limit_hit(ending: &Ending, cause: Cause, policy: &Policy, limits: &Limits) ->
         |limit: String, key| Some((FailureKind::Limit, format!("{limit}; raise it with {key} in the profile")));
     match cause {
         Cause::Memory => {
-            let setting =
-                if memory_mb < policy.profile.limits.memory_mb { "the request's memory_mb, up to --memory-mb" } else { "--memory-mb" };
+            let setting = if memory_mb < policy.profile.limits.memory_mb {
+                "the request's memory_mb, up to --memory-mb"
+            } else {
+                "--memory-mb"
+            };
             Some((FailureKind::Memory, format!("{memory_mb} MiB memory limit; raise it with {setting}")))
         }
         Cause::Tasks => in_profile(format!("limit of {processes} processes and threads"), "processes"),

@@ -8,6 +8,8 @@ mod profile;
 mod seccomp;
 mod view;
 
+pub use self::profile::Files;
+pub use self::view::holds_code;
 pub use cgroups::Cgroups;
 pub use policy::{Machine, Mechanism, Policy};
 pub use profile::{Enforcement, Limits, Profile, WorkspaceAccess};

@@ -48,6 +48,9 @@ pub struct Files {
     pub write: Vec<PathBuf>,
     pub hide: Vec<PathBuf>,
     pub protect: Vec<PathBuf>,
+    /// Real paths that MCP servers load code from. Unlike a protected folder, one may hold a writable folder.
+    #[serde(skip)]
+    pub code_folders: Vec<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -240,7 +243,9 @@ mod tests {
             key_count,
             format!("{:#?}", Profile::default())
                 .lines()
-                .filter(|line| line.len() - line.trim_start().len() == 8 && line.contains(": "))
+                .filter(|line| line.len() - line.trim_start().len() == 8
+                    && line.contains(": ")
+                    && !line.contains("code_folders"))
                 .count()
         );
     }

@@ -53,6 +53,7 @@ pub struct Grants {
     opened: Vec<(Resolved, Access)>,
     hide: Vec<PathBuf>,
     protect: Vec<PathBuf>,
+    code_folders: Vec<PathBuf>,
     workspace: Access,
 }
 
@@ -79,6 +80,7 @@ impl Grants {
             opened,
             hide: with_shipped(&HOST_FILES.hide, &files.hide),
             protect: with_shipped(&HOST_FILES.protect, &files.protect),
+            code_folders: files.code_folders.clone(),
             workspace: if files.workspace == WorkspaceAccess::ReadOnly { Access::Read } else { Access::Write },
         })
     }
@@ -111,6 +113,12 @@ impl Grants {
             writable.iter().for_each(|tree| repositories.search(tree, &HOST_FILES.git));
             for path in installation.iter().chain(&self.protect) {
                 builder.protect(path, &writable)?;
+            }
+            for folder in &self.code_folders {
+                if writable.contains(&&**folder) {
+                    return Err(holds_code(folder));
+                }
+                existing(folder).into_iter().for_each(|found| builder.guard(found));
             }
             // A script may have written these, so one that makes no sense must not stop later runs.
             repositories.protected.iter().for_each(|path| drop(builder.protect(path, &writable)));
@@ -166,6 +174,14 @@ impl Identity {
     fn of(path: &Path) -> Option<Self> {
         path.symlink_metadata().ok().map(|found| Identity(found.dev(), found.ino(), found.created().ok()))
     }
+}
+
+pub fn holds_code(folder: &Path) -> Error {
+    Error::invalid(format_args!(
+        "{} cannot be writable, since an MCP server loads code from it; move the server's script to another folder, \
+         or give the server another cwd",
+        folder.display()
+    ))
 }
 
 pub(super) fn cannot_hide(path: &Path) -> Error {

@@ -209,11 +209,12 @@ impl Connection {
     }
 
     fn describe(&self, Describe { tools, allow, session }: Describe) -> Result<impl Serialize + use<>> {
+        let session = session.map(|id| self.session(&id)).transpose()?;
         let allowlist = match &session {
-            Some(id) => self.grants.in_session(&*self.session(id)?, tools.as_deref(), allow)?,
+            Some(session) => self.grants.in_session(session, tools.as_deref(), allow)?,
             None => self.grants.allowlist(tools.as_deref(), allow, self.source.clone())?,
         };
-        Ok(self.grants.engine.describe(&allowlist, &self.grants.limits, session.is_some()))
+        Ok(self.grants.engine.describe(&allowlist, &self.grants.limits, session.as_deref()))
     }
 
     fn execute(&mut self, id: &RawValue, mut params: Execute) -> Result<()> {

@@ -20,6 +20,7 @@ use super::message::ENVELOPE_BYTES;
 use super::stdio;
 use crate::engine::{Artifact, Engine, Owner, Party, Refusal, RunResult, Session, Status, Variables};
 use crate::error::Context;
+use crate::tools::mcp::wire;
 use crate::{Error, ErrorKind, Result};
 
 const NEW_SESSION: &str = "new";
@@ -47,7 +48,8 @@ struct Arguments {
 /// Serves one host on standard input and output, until that ends or `stop`.
 pub async fn serve_stdio(engine: Arc<Engine>, stop: impl Future<Output = ()>) {
     let limit = engine.limits().message_bytes() + ENVELOPE_BYTES;
-    let transport = AsyncRwTransport::new_server(stdio::input(), stdio::output()).with_max_line_length(limit);
+    let transport =
+        AsyncRwTransport::new_server(wire::mended(stdio::input(), limit), stdio::output()).with_max_line_length(limit);
     let (grants, abort) = (Arc::new(Grants::new(engine.clone())), CancellationToken::new());
     let handler = Handler { grants, abort: abort.clone(), identify: |_| Some((Party::default(), None)) };
     let serve = async { handler.serve(transport).await.ok()?.waiting().await.ok() };
@@ -69,7 +71,7 @@ impl ServerHandler for Handler {
     ) -> std::result::Result<ListToolsResult, ErrorData> {
         let allowlist =
             self.grants.allowlist(None, None, None).map_err(|error| ErrorData::internal_error(error.message, None))?;
-        let mut spec = self.grants.engine.describe(&allowlist, &self.grants.limits, false);
+        let mut spec = self.grants.engine.describe(&allowlist, &self.grants.limits, None);
         let explained = format!(
             "To keep variables and files between runs: {NEW_SESSION:?}, and then the handle that the result gives."
         );

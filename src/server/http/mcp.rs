@@ -17,6 +17,7 @@ use super::guard::Client;
 use crate::Result;
 use crate::server::grants::Grants;
 use crate::server::mcp::Handler;
+use crate::tools::mcp::wire;
 
 /// Many hosts do not recover when the protocol's own session has ended.
 const IDLE: Duration = Duration::from_secs(12 * 3600);
@@ -40,5 +41,5 @@ pub fn service(grants: Arc<Grants>, abort: CancellationToken, closing: Cancellat
 pub(super) async fn serve(app: State, request: Request) -> Result<Response> {
     let (parts, unread) = request.into_parts();
     let Whole(bytes) = Whole::from_request(Request::from_parts(parts.clone(), unread), &app).await?;
-    Ok(app.mcp.handle(Request::from_parts(parts, Body::from(bytes))).await.into_response())
+    Ok(app.mcp.handle(Request::from_parts(parts, Body::from(wire::mend(&bytes).into_owned()))).await.into_response())
 }

@@ -1,13 +1,14 @@
 //! The `mcpServers` JSON that MCP hosts keep.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::LazyLock;
 
 use regex::Regex;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
+use super::process::Command;
 use crate::error::Context;
 use crate::{Error, Result};
 
@@ -19,7 +20,7 @@ static VARIABLE: LazyLock<Regex> =
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Address {
-    Command { program: String, arguments: Vec<String>, env: BTreeMap<String, String>, folder: Option<PathBuf> },
+    Command(Command),
     Url { url: String, headers: BTreeMap<String, String> },
 }
 
@@ -49,10 +50,7 @@ pub fn parse(text: &str, variable: impl Fn(&str) -> Option<String>) -> Result<Ve
         Ok((name, address))
     };
     // A host's own file lists toolcell too, which would start itself without end.
-    let is_another = |address: &Address| match address {
-        Address::Command { arguments, .. } => !arguments.iter().any(|argument| argument.starts_with("--mcp-config")),
-        Address::Url { .. } => true,
-    };
+    let is_another = |address: &Address| !matches!(address, Address::Command(command) if command.is_toolcell());
     enabled.map(read).filter(|read| read.as_ref().map_or(true, |(_, address)| is_another(address))).collect()
 }
 
@@ -72,12 +70,12 @@ impl Entry<'_> {
                     Value::Array(items) => items.iter().map(|item| self.text("args", item)).collect::<Result<_>>()?,
                     _ => return Err(Error::invalid("args must be a list")),
                 };
-                Ok(Address::Command {
+                Ok(Address::Command(Command {
                     program,
                     arguments,
                     env: self.table("env")?,
                     folder: self.field("cwd")?.map(Into::into),
-                })
+                }))
             }
             (None, Some(url)) => Ok(Address::Url { url, headers: self.table("headers")? }),
             _ => Err(Error::invalid("it needs either a command or a url")),
@@ -106,25 +104,16 @@ impl Entry<'_> {
         };
         let mut unset = None;
         let expanded = VARIABLE.replace_all(text, |found: &regex::Captures| {
-            (self.variable)(&found[1]).or_else(|| Some(found.get(2)?.as_str().into())).unwrap_or_else(|| {
-                unset = Some(found[1].to_owned());
-                String::new()
-            })
+            (self.variable)(&found[1])
+                .filter(|value| !value.is_empty() || found.get(2).is_none())
+                .or_else(|| Some(found.get(2)?.as_str().into()))
+                .unwrap_or_else(|| {
+                    unset = Some(found[1].to_owned());
+                    String::new()
+                })
         });
         unset.map_or(Ok(expanded.into_owned()), |name| {
             Err(Error::invalid(format_args!("{key}: the variable {name} is not set")))
         })
-    }
-}
-
-impl Address {
-    /// The files that it plainly runs, and would run again if a script changed them and it died.
-    pub fn programs(&self) -> Vec<PathBuf> {
-        const SCRIPTS: [&str; 8] = ["cjs", "jar", "js", "mjs", "py", "rb", "sh", "ts"];
-        let Address::Command { program, arguments, folder, .. } = self else { return Vec::new() };
-        let is_script = |path: &&Path| path.extension().is_some_and(|kind| SCRIPTS.iter().any(|known| kind == *known));
-        let named = arguments.iter().map(Path::new).filter(is_script).chain([Path::new(program)]);
-        let found = named.map(|path| folder.as_deref().unwrap_or(Path::new(".")).join(path));
-        found.chain(which::which(program)).filter(|path| path.is_file()).collect()
     }
 }

@@ -1,9 +1,12 @@
 //! Other MCP servers' tools, as a script's.
 
 pub mod config;
+mod process;
 mod upstream;
+pub mod wire;
 
 use std::collections::{HashMap, HashSet};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,11 +17,10 @@ use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 use self::config::Address;
 use self::upstream::Upstream;
 use crate::broker::{BoxFuture, Outcome, Provider, Tool};
+use crate::sandbox::{Files, WorkspaceAccess, holds_code};
 use crate::stub::ToolSpec;
 use crate::{Error, Result};
 
-/// Set for the servers that toolcell starts.
-const NESTED: &str = "TOOLCELL_IS_MCP_CLIENT";
 /// A server that takes longer to start joins later, since toolcell's own host is waiting too.
 const START_PATIENCE: Duration = Duration::from_secs(20);
 
@@ -48,12 +50,26 @@ impl Offered {
     }
 }
 
+/// Keeps the servers' code from scripts, which could otherwise have theirs run outside the sandbox.
+pub fn guard(addresses: &mut [(String, Address)], files: &mut Files, workspace: Option<&Path>) -> Result<()> {
+    let workspace = workspace.filter(|_| files.workspace == WorkspaceAccess::ReadWrite);
+    let writable = files.write.iter().map(|tree| &**tree).chain(workspace).filter_map(|tree| tree.canonicalize().ok());
+    let writable: Vec<_> = writable.collect();
+    for (_, address) in addresses {
+        let Address::Command(command) = address else { continue };
+        command.avoid(&writable);
+        files.code_folders.extend(command.code_folders());
+    }
+    // Now, before any of them starts.
+    writable.iter().find(|tree| files.code_folders.contains(tree)).map_or(Ok(()), |tree| Err(holds_code(tree)))
+}
+
 impl Servers {
     /// One that fails is tried again later, and stops no other.
     pub async fn start(addresses: Vec<(String, Address)>, message_bytes: usize) -> Result<Self> {
         if addresses.is_empty() {
             return Ok(Servers::default());
-        } else if std::env::var_os(NESTED).is_some() {
+        } else if std::env::var_os(process::NESTED).is_some() {
             return Err(Error::invalid("--mcp-config: this toolcell was itself started from such a file"));
         }
         let (mut servers, starting) = (Servers::default(), TaskTracker::new());

@@ -1,5 +1,6 @@
 //! One MCP server: its connection, which is made again when it is lost, and its tools.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,23 +13,28 @@ use rmcp::model::{
 use rmcp::service::{
     ClientInitializeError, ClientLifecycleMode, ClientServiceExt, NotificationContext, RunningService,
 };
+use rmcp::transport::StreamableHttpClientTransport;
+use rmcp::transport::async_rw::AsyncRwTransport;
 use rmcp::transport::streamable_http_client::StreamableHttpClientTransportConfig;
-use rmcp::transport::{StreamableHttpClientTransport, TokioChildProcess};
 use rmcp::{ClientHandler, RoleClient, ServiceError};
 use serde_json::value::{RawValue, to_raw_value};
 use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 
 use super::config::Address;
+use super::process::Process;
+use super::wire;
 use crate::broker::Outcome;
 
 /// A first `npx` or `uvx` downloads its package.
 const START_PATIENCE: Duration = Duration::from_secs(120);
 const LIST_PATIENCE: Duration = Duration::from_secs(60);
+const EXIT_PATIENCE: Duration = Duration::from_secs(2);
+const MAX_PAGES: usize = 10_000;
 const FIRST_RETRY: Duration = Duration::from_secs(2);
 const LONGEST_RETRY: Duration = Duration::from_secs(300);
 
-type Connection = RunningService<RoleClient, Listener>;
+type Service = RunningService<RoleClient, Listener>;
 type Result<T> = std::result::Result<T, String>;
 
 pub struct Upstream {
@@ -40,6 +46,11 @@ pub struct Upstream {
     pub tools: Mutex<Result<Arc<Vec<Tool>>>>,
     /// Its tools may have changed.
     is_stale: Arc<Notify>,
+}
+
+struct Connection {
+    service: Service,
+    process: Option<Process>,
 }
 
 struct Listener(Arc<Notify>);
@@ -89,19 +100,24 @@ impl Upstream {
 
     async fn list(&self) -> Result<Arc<Vec<Tool>>> {
         let connection = self.connected(false).await?;
-        if connection.peer_info().is_some_and(|info| info.capabilities.tools.is_none()) {
+        if connection.service.peer_info().is_some_and(|info| info.capabilities.tools.is_none()) {
             return Ok(Arc::default());
         }
-        let listed =
-            timeout(LIST_PATIENCE, connection.list_all_tools()).await.map_err(|_| "it did not list its tools")?;
-        listed.map(Arc::new).map_err(|error| describe(&error))
+        let listed = timeout(LIST_PATIENCE, connection.service.list_all_tools_with_max_pages(MAX_PAGES))
+            .await
+            .map_err(|_| "it did not list its tools")?;
+        listed.map(|listed| Arc::new(listed.items)).map_err(|error| describe(&error))
     }
 
     pub async fn call(&self, name: &str, arguments: &RawValue) -> Outcome {
         let failed = |problem| format!("the MCP server {:?} failed: {problem}", self.name);
+        if wire::has_long_integer(arguments.get().as_bytes()) {
+            return Err("an integer of more than 64 bits cannot be sent to an MCP server; send it as text".into());
+        }
         let arguments = serde_json::from_str(arguments.get()).map_err(|error| error.to_string())?;
         let connection = self.connected(true).await.map_err(failed)?;
-        match connection.call_tool(CallToolRequestParams::new(name.to_owned()).with_arguments(arguments)).await {
+        match connection.service.call_tool(CallToolRequestParams::new(name.to_owned()).with_arguments(arguments)).await
+        {
             Ok(result) => as_data(result),
             Err(ServiceError::McpError(error)) => Err(error.message.into()),
             Err(error @ (ServiceError::TransportClosed | ServiceError::TransportSend(_))) => {
@@ -113,14 +129,17 @@ impl Upstream {
     }
 
     pub async fn close(&self) {
-        if let Some(mut connection) = self.connection.lock().await.take().and_then(Arc::into_inner) {
-            let _ = connection.close_with_timeout(Duration::from_secs(5)).await;
+        if let Some(Connection { mut service, process }) = self.connection.lock().await.take().and_then(Arc::into_inner)
+        {
+            // The end of its input asks it to exit.
+            let _ = service.close_with_timeout(EXIT_PATIENCE).await;
+            async { process?.end(EXIT_PATIENCE).await }.await;
         }
     }
 
     async fn connected(&self, relists: bool) -> Result<Arc<Connection>> {
         let mut slot = self.connection.lock().await;
-        if let Some(connection) = slot.as_ref().filter(|connection| !connection.is_transport_closed()) {
+        if let Some(connection) = slot.as_ref().filter(|connection| !connection.service.is_transport_closed()) {
             return Ok(connection.clone());
         }
         let connection =
@@ -133,14 +152,24 @@ impl Upstream {
 
     /// Most servers know only the older handshake, and some only the newer.
     async fn connect(&self) -> Result<Connection> {
-        let connection = match self.greet(ClientLifecycleMode::Initialize).await? {
-            Err(ClientInitializeError::JsonRpcError(_)) => {
-                self.greet(ClientLifecycleMode::Discover { preferred_versions: vec![ProtocolVersion::LATEST] }).await?
+        let mut greeted = self.greet(ClientLifecycleMode::Initialize).await?;
+        let is_newer = matches!(greeted, (Err(ClientInitializeError::JsonRpcError(_)), _));
+        if is_newer {
+            drop(greeted);
+            greeted =
+                self.greet(ClientLifecycleMode::Discover { preferred_versions: vec![ProtocolVersion::LATEST] }).await?;
+        }
+        let (service, process) = match greeted {
+            (Ok(service), process) => (service, process),
+            (Err(error), process) => {
+                let ended = async { process?.end(EXIT_PATIENCE).await }.await;
+                return Err(
+                    ended.map_or_else(|| describe(&error), |status| format!("it ended as it started ({status})"))
+                );
             }
-            older => return older.map_err(|error| describe(&error)),
         };
-        let connection = connection.map_err(|error| describe(&error))?;
-        if let Ok(mut changes) = connection.listen(SubscriptionFilter::builder().tools_list_changed().build()).await {
+        let filter = SubscriptionFilter::builder().tools_list_changed().build();
+        if is_newer && let Ok(mut changes) = service.listen(filter).await {
             let is_stale = self.is_stale.clone();
             tokio::spawn(async move {
                 while let Ok(Some(_)) = changes.next().await {
@@ -148,29 +177,21 @@ impl Upstream {
                 }
             });
         }
-        Ok(connection)
+        Ok(Connection { service, process })
     }
 
     async fn greet(
         &self,
         lifecycle: ClientLifecycleMode,
-    ) -> Result<std::result::Result<Connection, ClientInitializeError>> {
+    ) -> Result<(std::result::Result<Service, ClientInitializeError>, Option<Process>)> {
         // Twice, since a result may come both as text and as data.
         let (listener, limit) = (Listener(self.is_stale.clone()), 2 * self.message_bytes);
         Ok(match &self.address {
-            Address::Command { program, arguments, env, folder } => {
-                let mut command = tokio::process::Command::new(program);
-                command
-                    .args(arguments)
-                    .env_remove("TOOLCELL_TOKEN")
-                    .env(super::NESTED, "1")
-                    .envs(env)
-                    .kill_on_drop(true);
-                folder.iter().for_each(|folder| _ = command.current_dir(folder));
-                let started =
-                    TokioChildProcess::builder(command).max_line_length(limit).process_tree_cleanup(true).spawn();
-                let (child, _) = started.map_err(|error| format!("could not start {program}: {error}"))?;
-                listener.serve_with_lifecycle(child, lifecycle).await
+            Address::Command(command) => {
+                let (process, output, input) = command.start()?;
+                let transport =
+                    AsyncRwTransport::new_client(wire::mended(output, limit), input).with_max_line_length(limit);
+                (listener.serve_with_lifecycle(transport, lifecycle).await, Some(process))
             }
             Address::Url { url, headers } => {
                 let header = |(name, value): (&String, &String)| {
@@ -182,15 +203,22 @@ impl Upstream {
                     .max_sse_event_size(limit)
                     .max_json_response_size(limit);
                 let _ = crate::util::tls_provider().install_default();
-                listener.serve_with_lifecycle(StreamableHttpClientTransport::from_config(config), lifecycle).await
+                (
+                    listener.serve_with_lifecycle(StreamableHttpClientTransport::from_config(config), lifecycle).await,
+                    None,
+                )
             }
         })
     }
 }
 
 /// Scripts and models read it, so it loses any URL, which may hold a key.
-fn describe(error: &dyn std::error::Error) -> String {
-    let words = error.to_string();
+fn describe(error: &(dyn std::error::Error + 'static)) -> String {
+    let causes = std::iter::successors(Some(error), |error| error.source());
+    let words = causes
+        .map(ToString::to_string)
+        .reduce(|said, cause| if said.contains(&cause) { said } else { said + ": " + &cause });
+    let words = words.unwrap_or_default();
     let words = words.split_whitespace().filter(|word| !word.contains("://") && !word.contains("::"));
     crate::util::shorten(&words.collect::<Vec<_>>().join(" "), 500)
 }
@@ -218,5 +246,9 @@ fn as_data(result: CallToolResult) -> Outcome {
             .collect::<serde_json::Result<Vec<_>>>()
             .and_then(|parts| to_raw_value(&parts)),
     };
-    data.map_err(|error| error.to_string())
+    let unmarked = |data: Box<RawValue>| match wire::unmark(data.get().as_bytes()) {
+        Cow::Owned(exact) => serde_json::from_slice(&exact),
+        Cow::Borrowed(_) => Ok(data),
+    };
+    data.and_then(unmarked).map_err(|error| error.to_string())
 }
