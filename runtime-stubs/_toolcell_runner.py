@@ -150,8 +150,9 @@ class Run:
 
     def await_files(self, source: bytes, has_failed: bool = False) -> None:
         """While the script was compiled, the server has been writing its files."""
-        if not has_failed and not self.is_rehearsal:
-            os.read(CONTROL, 1)
+        if not has_failed and not self.is_rehearsal and not os.read(CONTROL, 1):
+            # It found this cell out of date, and has given the script to another.
+            os._exit(0)
 
     def complete(self, script: "Coroutine[Any, Any, Any]") -> None:
         import asyncio

@@ -109,7 +109,7 @@ os.environ["A"], os.environ["PASSED"], "UNSET" in os.environ, "this" in sys.modu
         (["absent.py"], 125, "absent.py: No such file"),
         ([], 125, "required"),
         (["--tools", "read_file, reed", "-c", ""], 125, 'no built-in tool "reed"; there are read_file'),
-        (["--profile", "lax", "-c", ""], 125, "neither `default`, `strict` nor a readable file"),
+        (["--profile", "lax", "-c", ""], 125, "neither `default`, `strict`, `hermes` nor a readable file"),
         (["--memory-mb", "1", "-c", ""], 125, "memory_mb must be from 16"),
         (["--workspace", __file__, "-c", ""], 125, "is not a folder"),
         (["--workspace", "/", "-c", ""], 125, "cannot be opened to scripts"),

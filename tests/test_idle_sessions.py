@@ -1,12 +1,13 @@
 """What happens to a session between its runs."""
 
+import contextlib
 import pathlib
 import subprocess
 import time
 
 import pytest
-from harness import TIERS, Setup, children_of, eventually, server_of, value_of
-from toolcell import SessionEndedError
+from harness import IS_ROOT, TIERS, Setup, children_of, eventually, server_of, value_of
+from toolcell import RefusedError, SessionEndedError
 
 on_both_tiers = pytest.mark.parametrize("setup", [Setup(tier) for tier in TIERS], ids=str)
 
@@ -83,3 +84,34 @@ def test_what_a_thread_plants_between_runs_is_moved_aside_and_reported(machine):
         (machine.workspace / "go").touch()
         assert eventually((machine.workspace / ".git/commondir.blocked-1").exists)
         assert "commondir.blocked-1" in session.execute("1").error
+
+
+def test_a_thread_that_keeps_planting_is_never_taken_for_the_host(machine):
+    git(machine, "init")
+    code = "import os, threading\ndef plant():\n    while not os.path.exists('stop'):\n        try: open('.git/commondir', 'x').close()\n        except OSError: pass\n"
+    with machine.sandbox(workspace=machine.workspace) as box, box.session() as session:
+        session.execute(code + "threading.Thread(target=plant).start()")
+        assert all("blocked" in session.execute("__import__('time').sleep(0.02)").error for _ in range(10))
+        (machine.workspace / "stop").touch()
+    assert not (machine.workspace / ".git/commondir").exists()
+
+
+def test_a_new_repository_is_guarded_from_a_script_that_is_inside_it(machine):
+    (machine.workspace / "sub").mkdir()
+    with machine.sandbox(workspace=machine.workspace) as box, box.session() as session:
+        value_of(session.execute(CAN_WRITE + "\n__import__('os').chdir('sub')"))
+        git(machine, "init", "sub")
+        assert value_of(session.execute("can_write('.git/HEAD'), can_write('.git/config')")) == [True, False]
+
+
+@pytest.mark.parametrize("setup", [Setup("namespaces", as_nobody=IS_ROOT)], ids=str)
+@pytest.mark.parametrize("folder", ["projects", "."])
+def test_a_folder_that_cannot_be_listed_hides_no_repository(machine, folder):
+    git(machine, "init", "projects/inner")
+    with machine.sandbox(workspace=machine.workspace) as box, box.session() as session:
+        assert value_of(session.execute(f"{CAN_WRITE}\n__import__('os').chmod({folder!r}, 0o300)\ncan_write('a')"))
+        for target in (session, box):
+            with contextlib.suppress(RefusedError):
+                target.execute("open('projects/inner/.git/commondir', 'w')")
+    (machine.workspace / folder).chmod(0o700)
+    assert not (machine.workspace / "projects/inner/.git/commondir").exists()

@@ -137,3 +137,13 @@ def test_runs_leave_no_descriptor_process_or_folder_behind(machine):
         os.kill(server, signal.SIGTERM)
     assert list(machine.temporary.iterdir()) == []
     assert not pathlib.Path(f"/proc/{server}").exists()
+
+
+def test_a_script_runs_once_though_its_first_cell_was_out_of_date(tmp_path):
+    (tmp_path / ".git").mkdir()
+    with Sandbox(workspace=tmp_path) as box:
+        for _ in range(30):
+            (tmp_path / "new").write_text("")
+            (tmp_path / "new").rename(tmp_path / ".git/config")
+            value_of(box.execute("open('count', 'a').write('1')"))
+    assert (tmp_path / "count").read_text() == "1" * 30

@@ -57,7 +57,7 @@ def test_any_name_and_description_stays_text(cell_python):
     }
     code = """
 import hermes_tools
-functions = [getattr(hermes_tools, name) for name in hermes_tools.__all__[6:]]
+functions = [getattr(hermes_tools, name) for name in hermes_tools.__all__[7:]]
 [[function(1, 1), function.__doc__] for function in functions]
 """
     with Sandbox([described(name, properties[name], f"<{name}>") for name in names], python=cell_python) as box:

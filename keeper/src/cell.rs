@@ -25,6 +25,8 @@ use crate::{Failure, Listener, Plan, Tier, landlock, mounts, private, sys};
 /// Where the interpreter finds its socket to the server: out of the way of a script's own files.
 pub const CONTROL_FD: RawFd = 63;
 
+const CONFIRM_PATIENCE: std::time::Duration = std::time::Duration::from_secs(20);
+
 pub(crate) const NAMESPACES: libc::c_int =
     libc::CLONE_NEWUSER | libc::CLONE_NEWNS | libc::CLONE_NEWPID | libc::CLONE_NEWNET | libc::CLONE_NEWIPC;
 
@@ -193,15 +195,21 @@ pub(crate) fn fork_interpreter(keeper: &mut Keeper, control: OwnedFd, stdio: [Ow
     };
     drop((theirs, control, stdio));
     retire_from_parent(&keeper.plan).step("drop the keeper's privileges")?;
-    let mut confirmed = false;
-    while let Some((outcome, fds)) =
-        wire::receive_into::<Result<()>>(&ours, &mut [0; 1024]).step("hear from the interpreter")?
-    {
-        outcome?;
-        confirmed = true;
-        keeper.supervisors.extend(fds.into_iter().map(Supervisor::new));
-    }
-    confirmed.then_some(Some(interpreter.as_raw_pid())).ok_or("it died first").step("confine the interpreter")
+    // In a session, another of the cell's processes could stop it for good.
+    let _ =
+        rustix::net::sockopt::set_socket_timeout(&ours, rustix::net::sockopt::Timeout::Recv, Some(CONFIRM_PATIENCE));
+    let mut hear = || {
+        let mut confirmed = false;
+        while let Some((outcome, fds)) =
+            wire::receive_into::<Result<()>>(&ours, &mut [0; 1024]).step("hear from the interpreter")?
+        {
+            outcome?;
+            confirmed = true;
+            keeper.supervisors.extend(fds.into_iter().map(Supervisor::new));
+        }
+        confirmed.then_some(Some(interpreter.as_raw_pid())).ok_or("it died first").step("confine the interpreter")
+    };
+    hear().inspect_err(|_| drop(sys::kill(interpreter.as_raw_pid(), libc::SIGKILL)))
 }
 
 /// Fills the private folder. Returns it, the workspace and the listener, for the server.

@@ -7,6 +7,7 @@ use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::{FileType, Mode, OFlags, SeekFrom};
+use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketType};
 
 use crate::{CONTROL_FD, pages, sys, wire};
@@ -27,7 +28,12 @@ const DESCRIPTOR_STEP: RawFd = 1024;
 pub unsafe extern "C" fn toolcell_checkpoint(as_sibling: bool) -> bool {
     // SAFETY: the caller's promise.
     let control = unsafe { BorrowedFd::borrow_raw(CONTROL_FD) };
-    let Some([server]) = wire::receive_descriptors(control) else { return false };
+    // Not in the place of a standard stream that a script has closed.
+    let Ok(server) =
+        wire::receive_descriptors(control).map_or(Err(Errno::BADF), |[low]| rustix::io::fcntl_dupfd_cloexec(low, 3))
+    else {
+        return false;
+    };
     let Ok((settled, settling)) = io::pipe() else { return false };
     let in_use = if as_sibling { pages::in_use() } else { Vec::new() };
     let signals = sys::block_signals(true);
@@ -69,7 +75,7 @@ fn sleep(server: &OwnedFd, settling: OwnedFd) -> Option<()> {
         // SAFETY: it is open, and whatever owns it finds an open descriptor there afterwards too.
         unsafe { detach(number, &dead) }.ok()?;
     }
-    drop(settling);
+    drop((settling, dead));
     let handed: [OwnedFd; 4] = wire::receive_descriptors(server)?;
     for (fd, number) in handed.into_iter().zip([CONTROL_FD, 0, 1, 2]) {
         // SAFETY: these four are the interpreter's to replace.

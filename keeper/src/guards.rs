@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use crate::failure::Result;
 use crate::tree::Stillness;
-use crate::{Plan, Tier, cell, leftovers, mounts, sys};
+use crate::{Access, Plan, Tier, cell, leftovers, mounts, sys};
 
 const PATROL_PAUSE: Duration = Duration::from_millis(100);
 
@@ -15,6 +15,8 @@ pub(crate) struct Guards {
     pub due: Option<Instant>,
     /// The paths that the cell may not make.
     forbidden: Vec<PathBuf>,
+    /// Those of them that the host has made, which are read-only until the next view says what they are.
+    adopted: Vec<(PathBuf, Access)>,
     quarantined: Vec<PathBuf>,
     stillness: Stillness,
 }
@@ -27,23 +29,37 @@ impl Guards {
 
     /// Makes a session's cell fit the plan's view.
     pub(crate) fn renew(&mut self, plan: &Plan) -> Result<()> {
-        self.due = (plan.shares_folders && plan.view.has_exceptions()).then(|| Instant::now() + PATROL_PAUSE);
         // In the landlock tier the supervisor goes by names, which the host's changes leave as they are.
-        if plan.tier == Tier::Namespaces && self.due.is_some() {
-            self.begin(plan);
-            self.forbidden.extend(cell::with_privileges(|| mounts::renew(plan))?);
+        if plan.tier != Tier::Namespaces || !plan.shares_folders || self.due.is_none() && !plan.view.has_exceptions() {
+            return Ok(());
         }
+        self.due = Some(Instant::now() + PATROL_PAUSE);
+        // What was forbidden stays so, and is never mounted: a newer view may rest on what the cell has done.
+        let entries = plan.view.entries.iter().chain(&self.adopted).filter(|(path, _)| !self.forbidden.contains(path));
+        let gone = cell::with_privileges(|| mounts::renew(&entries.collect::<Vec<_>>()))?;
+        self.forbidden.extend(gone);
         Ok(())
+    }
+
+    /// The keeper itself has started a process, which no stillness shows.
+    pub(crate) fn stir(&mut self) {
+        self.stillness = Stillness::default();
+    }
+
+    pub(crate) fn adopt_view(&mut self, plan: &Plan) -> Result<()> {
+        self.inspect();
+        self.adopted.clear();
+        if plan.tier == Tier::Namespaces {
+            let new: Vec<_> = plan.view.absent.iter().filter(|path| !self.forbidden.contains(path)).cloned().collect();
+            self.forbidden.extend(new);
+        }
+        self.renew(plan)
     }
 
     /// A session's threads and processes go on between its runs.
     pub(crate) fn patrol(&mut self, plan: &Plan) -> Result<()> {
-        self.due = Some(Instant::now() + PATROL_PAUSE);
         self.inspect();
-        if plan.tier == Tier::Namespaces {
-            cell::with_privileges(|| mounts::renew(plan))?;
-        }
-        Ok(())
+        self.renew(plan)
     }
 
     /// Moves aside each forbidden path that has appeared, unless nothing in a session's cell has run meanwhile.
@@ -53,7 +69,8 @@ impl Guards {
         }
         let appeared: Vec<_> = self.forbidden.iter().filter(|path| sys::open_planned(path).is_ok()).cloned().collect();
         if self.due.is_some() && self.stillness.has_lasted() {
-            return self.forbidden.retain(|path| !appeared.contains(path));
+            self.forbidden.retain(|path| !appeared.contains(path));
+            return self.adopted.extend(appeared.into_iter().map(|path| (path, Access::Read)));
         }
         // First, so that whatever runs after the look below is noticed next time.
         self.stillness.restart();

@@ -137,7 +137,7 @@ impl Keeper {
     pub(crate) fn hold_limits(&mut self) -> Option<Exit> {
         let is_any_running = self.members.iter().any(|member| member.watched_since.is_some());
         let limit = self.watchdog.check(&self.plan, is_any_running)?;
-        if self.members.iter().all(|member| member.socket.is_none()) {
+        if self.watchdog.is_defied() || self.members.iter().all(|member| member.socket.is_none()) {
             self.ending.killed_for = Some(limit);
             return Some(Exit::Ended);
         }

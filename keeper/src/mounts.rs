@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags, StatxAttributes, StatxFlags};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags, StatVfsMountFlags, StatxAttributes, StatxFlags};
 use rustix::io::Errno;
 use rustix::mount::{
     FsMountFlags, FsOpenFlags, MountAttrFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
@@ -64,25 +64,34 @@ pub(crate) fn swap_root(plan: &Plan) -> Result<()> {
         .tier_step("swap the root")
 }
 
-/// Mounts each entry of the view that has lost its mount again. Returns the protected ones that are gone.
-pub(crate) fn renew(plan: &Plan) -> Result<Vec<PathBuf>> {
+/// Gives each of these entries of a view its mount, if it has lost it or never had one. Returns the
+/// protected ones that are gone.
+pub(crate) fn renew(entries: &[&(PathBuf, Access)]) -> Result<Vec<PathBuf>> {
     let root = Root(sys::open_planned(Path::new("/")).step("open the cell's root")?);
+    let seal = |mount| sys::set_mount_flags(mount, READ_ONLY.bits(), false);
+    let renew = |path: &Path, access, found: OwnedFd| -> std::io::Result<()> {
+        let facts = rustix::fs::statx(&found, "", AtFlags::EMPTY_PATH, StatxFlags::empty())?;
+        let is_writable =
+            || rustix::fs::fstatvfs(&found).map(|facts| !facts.f_flag.contains(StatVfsMountFlags::RDONLY));
+        match (facts.stx_attributes.contains(StatxAttributes::MOUNT_ROOT), access) {
+            (true, Access::Write) => Ok(()),
+            (true, _) if !is_writable()? => Ok(()),
+            (true, Access::Read) => sys::set_mount_flags(found, READ_ONLY.bits(), true),
+            _ => root.add_entry(path, access)?.map_or(Ok(()), seal),
+        }
+    };
+    // The folders on the way last, since a script may be in one, and would not see what is mounted on its copy.
+    let (pins, guards): (Vec<&&(PathBuf, Access)>, Vec<_>) =
+        entries.iter().partition(|(_, access)| *access == Access::Write);
     let mut gone = Vec::new();
-    for (path, access) in &plan.view.entries {
-        let found =
-            root.open(path).and_then(|found| rustix::fs::statx(found, "", AtFlags::EMPTY_PATH, StatxFlags::empty()));
-        let renewed = match found {
-            Ok(found) if found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT) => continue,
-            Ok(_) => root.add_entry(path, *access),
-            Err(Errno::NOENT) => {
-                gone.extend((*access != Access::Write).then(|| path.clone()));
-                continue;
-            }
-            Err(error) => Err(error.into()),
-        };
-        let seal =
-            |cover: Option<_>| cover.map_or(Ok(()), |cover| sys::set_mount_flags(cover, READ_ONLY.bits(), false));
-        renewed.and_then(seal).step(format_args!("guard {} again", path.display()))?;
+    for &&(ref path, access) in guards.into_iter().chain(pins) {
+        match root.open(path) {
+            Err(Errno::NOENT) => gone.extend((access != Access::Write).then(|| path.clone())),
+            found => found
+                .map_err(Into::into)
+                .and_then(|found| renew(path, access, found))
+                .step(format_args!("guard {} again", path.display()))?,
+        }
     }
     Ok(gone)
 }

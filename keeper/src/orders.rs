@@ -28,7 +28,7 @@ impl Keeper {
                 wire::send(&self.server, &lowered, &[])?;
             }
             (Order::Follow { pid: None, .. }, Some(socket), Some(only)) => {
-                self.guards.renew(&self.plan).map_err(io::Error::other)?;
+                self.guards.adopt_view(&self.plan).map_err(io::Error::other)?;
                 // The old one holds a folder open until the new one does.
                 let first = self.members.remove(only);
                 self.follow(Ok(first.pid), socket);
@@ -133,17 +133,17 @@ impl Keeper {
                 let _ = wire::send(&socket, &Report::Ready, &Vec::from_iter(open(pid).as_ref().map(AsFd::as_fd)));
                 self.members.push(Member::new(&self.plan, pid, Some(socket)));
                 self.watchdog.start(&self.plan);
+                self.guards.stir();
             }
             Err(failure) => drop(wire::send(socket, &Report::Failed(failure), &[])),
         }
     }
 
     fn adopt_view(&mut self, mut file: File) -> Result<()> {
-        self.guards.inspect();
         let mut bytes = Vec::new();
         file.read_to_end(&mut bytes).step("read the view")?;
         self.plan.view = postcard::from_bytes(&bytes).step("read the view")?;
-        self.guards.renew(&self.plan)
+        self.guards.adopt_view(&self.plan)
     }
 
     fn lower_memory(&mut self, bytes: u64) -> Result<()> {

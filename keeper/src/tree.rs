@@ -66,12 +66,16 @@ impl Stillness {
 
     pub(crate) fn restart(&mut self) {
         const MAX_PROCESSES: usize = 4096;
-        let mut seen = Vec::new();
-        walk(own_pid(), |pid, _| {
-            seen.push((pid, sys::cpu_time(pid)));
-            if seen.len() < MAX_PROCESSES { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-        });
-        self.0 = (seen.len() < MAX_PROCESSES).then_some(seen);
+        let look = || {
+            let mut seen = Vec::new();
+            walk(own_pid(), |pid, _| {
+                seen.push((pid, sys::cpu_time(pid)));
+                if seen.len() < MAX_PROCESSES { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+            });
+            seen
+        };
+        // Twice, since one look can miss a process that is orphaned meanwhile.
+        self.0 = Some(look()).filter(|seen| seen.len() < MAX_PROCESSES && *seen == look());
     }
 }
 

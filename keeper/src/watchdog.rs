@@ -19,6 +19,7 @@ const BLOCK: u64 = 4096;
 /// Room for the scripts that clear up, and how far past its limit a session's scratch space may ever be.
 const EXCUSED_SLACK: u64 = 1 << 20;
 const MAX_EXCUSED: u64 = 1 << 30;
+const MAX_STRIKES: u32 = 10;
 const MEMORY_SLACK: u64 = 8 << 20;
 /// Past this a tree is not measured, and counts as full.
 const MAX_DEPTH: usize = 256;
@@ -32,12 +33,15 @@ pub(crate) struct Watchdog {
     /// and a session's next script must be able to remove them.
     excused: u64,
     was_over: bool,
+    /// How many samples in a row have been over a limit.
+    strikes: u32,
     /// A session that is right at its memory limit needs a little more to run the script that frees some.
     memory_slack: u64,
 }
 
 impl Watchdog {
     pub(crate) fn start(&mut self, plan: &Plan) {
+        self.stillness = Stillness::default();
         self.due = (plan.limits.watched != Watched::default()).then(Instant::now);
     }
 
@@ -46,7 +50,7 @@ impl Watchdog {
         let started = Instant::now();
         self.due.filter(|due| *due <= started)?;
         // A thousand idle sessions should not keep a processor busy.
-        if !is_running && self.stillness.has_lasted() {
+        if !is_running && self.strikes == 0 && self.stillness.has_lasted() {
             self.due = Some(started + LONGEST_PAUSE);
             return None;
         } else if !is_running {
@@ -56,11 +60,17 @@ impl Watchdog {
         if over == Some(Limit::Memory) {
             self.memory_slack = MEMORY_SLACK;
         }
+        self.strikes = if over.is_some() { self.strikes + 1 } else { 0 };
         self.was_over |= over == Some(Limit::Scratch);
         // Killed processes take a moment to give their memory back.
         let shortest = if over.is_some() { LONGEST_PAUSE } else { SHORTEST_PAUSE };
         self.due = Some(Instant::now() + (started.elapsed() * 20).clamp(shortest, LONGEST_PAUSE));
         over
+    }
+
+    /// Whether killing a session's interpreters has not helped.
+    pub(crate) fn is_defied(&self) -> bool {
+        self.strikes > MAX_STRIKES
     }
 
     /// Once the scripts that were over a limit are gone. False if they have left too much.

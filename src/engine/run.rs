@@ -110,8 +110,10 @@ impl<'a> Run<'a> {
         let spared = || request.spared.as_ref().map_or(Duration::ZERO, |spared| spared.total());
         let timeout = || (limits.time() + spared()).min(engine.limits().time());
         let supervise = async {
-            let watch = Watch { keeper, broker, cancel, turn, timeout: &timeout, is_final, on_long_run };
+            let watch = Watch { keeper, broker, cancel, turn: &mut *turn, timeout: &timeout, is_final, on_long_run };
             let outcome = watch.supervise(report).await;
+            // What follows can take as long as a script makes it.
+            turn.make_way();
             broker.abandon();
             workspace.close();
             let outcome = conclude(outcome).await;

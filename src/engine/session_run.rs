@@ -51,15 +51,15 @@ impl Session {
         if !Arc::ptr_eq(&usual, &request.allowlist) && request.allowlist.names().any(|name| usual.get(name).is_none()) {
             self.family.has_other_tools.store(true, Relaxed);
         }
-        let wait = async { Result::Ok((self.member().await?, self.engine.turn(ticket).await)) };
-        let Some(waited) = request.cancel.run_until_cancelled(wait).await else {
-            return Ok(RunResult {
-                variables: Some(Variables::Kept),
-                ..cancelled_before_start(&self.engine, request.trace_id)
-            });
+        let cancelled =
+            |trace_id| RunResult { variables: Some(Variables::Kept), ..cancelled_before_start(&self.engine, trace_id) };
+        let Some(mut member) = request.cancel.run_until_cancelled(self.member()).await.transpose()? else {
+            return Ok(cancelled(request.trace_id));
         };
-        let (mut member, turn) = waited?;
         let was_revived = self.revive(&mut member).await?;
+        let Some(turn) = request.cancel.run_until_cancelled(self.engine.turn(ticket)).await else {
+            return Ok(cancelled(request.trace_id));
+        };
         let outcome = self.run(&mut member, (request, limits, turn)).await;
         // While the lock is held, or a long run could be followed at once by its session's expiry.
         *self.last_used.lock() = tokio::time::Instant::now();

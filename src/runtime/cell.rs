@@ -6,7 +6,6 @@ use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -31,7 +30,6 @@ use crate::stub::Stub;
 use crate::tools::files::Workspace;
 use crate::util::{memory_file, open_beneath};
 
-const BUILD_PATIENCE: Duration = Duration::from_secs(30);
 /// Besides one for each process or thread: event loops, and connections that are closing.
 const SPARE_CONNECTIONS: usize = 64;
 
@@ -119,7 +117,7 @@ impl Cell {
             }
         }
 
-        let mut handles = tokio::time::timeout(BUILD_PATIENCE, keeper.ready()).await.context(WHAT)??.into_iter();
+        let mut handles = keeper.ready().await?.into_iter();
         let (private, root) = handles.next().zip(handles.next()).ok_or("too many files are open").context(WHAT)?;
         let limits = &policy.profile.limits;
         let link = Link::new(limits.message_bytes(), limits.max_concurrency as usize);

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
 
 use tokio::io::Interest;
 use tokio::net::UnixStream;
@@ -11,6 +12,8 @@ use toolcell_keeper::wire::{self, Ending, Order, Report};
 use super::startup::pollable;
 use crate::error::Context;
 use crate::{Error, Result};
+
+const PATIENCE: Duration = Duration::from_secs(30);
 
 /// The socket to a cell's keeper. Closing it ends the cell, and so does the server's death.
 /// A session's interpreter has one of its own, which ends only that.
@@ -53,7 +56,7 @@ impl Keeper {
     }
 
     pub(super) async fn ready(&self) -> Result<Vec<OwnedFd>> {
-        match receive(self.socket()).await {
+        match tokio::time::timeout(PATIENCE, receive(self.socket())).await.context("hear from the cell's keeper")? {
             Some((Report::Ready, handles)) => Ok(handles),
             Some((Report::Failed(failure), _)) => Err(failure.into()),
             _ => Err(Error::internal("the cell or its keeper has died")),

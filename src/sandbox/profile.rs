@@ -48,9 +48,9 @@ pub struct Files {
     pub write: Vec<PathBuf>,
     pub hide: Vec<PathBuf>,
     pub protect: Vec<PathBuf>,
-    /// Real paths that MCP servers load code from. Unlike a protected folder, one may hold a writable folder.
+    /// What MCP servers load code from. Unlike a protected folder, one may hold a writable folder.
     #[serde(skip)]
-    pub code_folders: Vec<PathBuf>,
+    pub code_paths: Vec<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -245,7 +245,7 @@ mod tests {
                 .lines()
                 .filter(|line| line.len() - line.trim_start().len() == 8
                     && line.contains(": ")
-                    && !line.contains("code_folders"))
+                    && !line.contains("code_paths"))
                 .count()
         );
     }

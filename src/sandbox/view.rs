@@ -53,7 +53,7 @@ pub struct Grants {
     opened: Vec<(Resolved, Access)>,
     hide: Vec<PathBuf>,
     protect: Vec<PathBuf>,
-    code_folders: Vec<PathBuf>,
+    code_paths: Vec<PathBuf>,
     workspace: Access,
 }
 
@@ -80,7 +80,7 @@ impl Grants {
             opened,
             hide: with_shipped(&HOST_FILES.hide, &files.hide),
             protect: with_shipped(&HOST_FILES.protect, &files.protect),
-            code_folders: files.code_folders.clone(),
+            code_paths: files.code_paths.clone(),
             workspace: if files.workspace == WorkspaceAccess::ReadOnly { Access::Read } else { Access::Write },
         })
     }
@@ -110,15 +110,19 @@ impl Grants {
                 builder.hide(path, workspace)?;
             }
             let installation = installation(interpreter, &writable);
+            for tree in writable.iter().filter(|tree| tree.is_dir()) {
+                // A script may have made it so, to hide the repositories in it.
+                tree.join(".").read_dir().blame(format_args!("cannot list {}", tree.display()))?;
+            }
             writable.iter().for_each(|tree| repositories.search(tree, &HOST_FILES.git));
             for path in installation.iter().chain(&self.protect) {
                 builder.protect(path, &writable)?;
             }
-            for folder in &self.code_folders {
-                if writable.contains(&&**folder) {
-                    return Err(holds_code(folder));
+            for found in self.code_paths.iter().filter_map(|path| paths::resolve(path).ok()) {
+                if writable.contains(&&*found.real) {
+                    return Err(holds_code(&found.real));
                 }
-                existing(folder).into_iter().for_each(|found| builder.guard(found));
+                builder.guard(found);
             }
             // A script may have written these, so one that makes no sense must not stop later runs.
             repositories.protected.iter().for_each(|path| drop(builder.protect(path, &writable)));

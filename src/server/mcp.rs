@@ -139,13 +139,14 @@ impl Handler {
             Some(handle) => Some(self.session(handle, &party).await?),
             None => None,
         };
+        let mut unannounced = Unannounced(session.clone().filter(|_| handle.as_deref() == Some(NEW_SESSION)));
         let asked = Execute { code, trace_id, ..Execute::default() };
         let mut request = asked.into_request(&self.grants, session.as_deref(), Reach::Network)?;
         request.cancel = self.abort.child_token();
         let ticket = engine.queue.join(party, Refusal::WhenFull)?;
-        let result = Job::start(engine.clone(), session.clone(), ticket, request, false).result().await?;
-        let is_new = handle.as_deref() == Some(NEW_SESSION) && result.variables != Some(Variables::Lost);
-        Ok(as_content(result, session.filter(|_| is_new).as_deref()))
+        let result = Job::start(engine.clone(), session, ticket, request, false).result().await?;
+        let opened = unannounced.0.take().filter(|_| result.variables != Some(Variables::Lost));
+        Ok(as_content(result, opened.as_deref()))
     }
 
     /// The handle is the server's choice, or two conversations could choose the same.
@@ -159,6 +160,17 @@ impl Handler {
         }
         let options = Open::default().into_options(&self.grants, owner, Reach::Network)?;
         engine.open_session(engine.queue.join(party.clone(), Refusal::WhenFull)?, options).await
+    }
+}
+
+/// Closes a new session whose handle nobody will hear.
+struct Unannounced(Option<Arc<Session>>);
+
+impl Drop for Unannounced {
+    fn drop(&mut self) {
+        if let Some(session) = self.0.take() {
+            tokio::spawn(async move { session.close().await });
+        }
     }
 }
 

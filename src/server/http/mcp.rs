@@ -14,15 +14,20 @@ use tokio_util::sync::CancellationToken;
 use super::State;
 use super::body::{self, Whole};
 use super::guard::Client;
-use crate::Result;
 use crate::server::grants::Grants;
 use crate::server::mcp::Handler;
 use crate::tools::mcp::wire;
+use crate::{Error, ErrorKind, Result};
 
 /// Many hosts do not recover when the protocol's own session has ended.
 const IDLE: Duration = Duration::from_secs(12 * 3600);
 
-pub type Service = StreamableHttpService<Handler, LocalSessionManager>;
+const MAX_SESSIONS: usize = 10_000;
+
+pub struct Service {
+    protocol: StreamableHttpService<Handler, LocalSessionManager>,
+    sessions: Arc<LocalSessionManager>,
+}
 
 pub fn service(grants: Arc<Grants>, abort: CancellationToken, closing: CancellationToken) -> Service {
     // The guard has checked the Host and the Origin.
@@ -35,11 +40,22 @@ pub fn service(grants: Arc<Grants>, abort: CancellationToken, closing: Cancellat
     };
     let (handler, mut sessions) = (Handler { grants, abort, identify }, LocalSessionManager::default());
     (sessions.session_config.keep_alive, sessions.session_config.sse_retry) = (Some(IDLE), None);
-    Service::new(move || Ok(handler.clone()), Arc::new(sessions), config)
+    let sessions = Arc::new(sessions);
+    Service { protocol: StreamableHttpService::new(move || Ok(handler.clone()), sessions.clone(), config), sessions }
 }
 
 pub(super) async fn serve(app: State, request: Request) -> Result<Response> {
     let (parts, unread) = request.into_parts();
     let Whole(bytes) = Whole::from_request(Request::from_parts(parts.clone(), unread), &app).await?;
-    Ok(app.mcp.handle(Request::from_parts(parts, Body::from(wire::mend(&bytes).into_owned()))).await.into_response())
+    let opens_one =
+        || serde_json::from_slice::<serde_json::Value>(&bytes).is_ok_and(|sent| sent["method"] == "initialize");
+    if app.mcp.sessions.sessions.read().await.len() >= MAX_SESSIONS && opens_one() {
+        return Err(Error::new(ErrorKind::Busy, format_args!("{MAX_SESSIONS} MCP connections are open already")));
+    }
+    Ok(app
+        .mcp
+        .protocol
+        .handle(Request::from_parts(parts, Body::from(wire::mend(&bytes).into_owned())))
+        .await
+        .into_response())
 }

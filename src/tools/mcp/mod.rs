@@ -58,10 +58,13 @@ pub fn guard(addresses: &mut [(String, Address)], files: &mut Files, workspace: 
     for (_, address) in addresses {
         let Address::Command(command) = address else { continue };
         command.avoid(&writable);
-        files.code_folders.extend(command.code_folders());
+        files.code_paths.extend(command.code_paths());
     }
     // Now, before any of them starts.
-    writable.iter().find(|tree| files.code_folders.contains(tree)).map_or(Ok(()), |tree| Err(holds_code(tree)))
+    writable
+        .iter()
+        .find(|tree| files.code_paths.iter().any(|path| path.canonicalize().is_ok_and(|real| real == **tree)))
+        .map_or(Ok(()), |tree| Err(holds_code(tree)))
 }
 
 impl Servers {

@@ -42,18 +42,27 @@ impl Command {
         }
     }
 
-    /// The folders that it plainly loads code from: its current one, its program's and its script's.
-    pub fn code_folders(&self) -> Vec<PathBuf> {
+    /// What it plainly loads code from: its current folder, its program and its script with their folders,
+    /// and its virtual environment. They need not exist yet.
+    pub fn code_paths(&self) -> Vec<PathBuf> {
         let folder = self.folder.clone().unwrap_or_else(|| ".".into());
-        let named =
-            self.arguments.iter().filter(|word| is_script(word)).chain([&self.program]).map(|word| folder.join(word));
-        let files = named.chain(which::which(&self.program)).filter(|path| path.is_file());
-        let parents: Vec<_> = files
-            .flat_map(|file| [file.canonicalize().ok(), Some(file)])
+        let named = self
+            .arguments
+            .iter()
+            .filter(|word| is_script(word))
+            .chain(Some(&self.program).filter(|name| name.contains('/')));
+        let files = named.map(|word| folder.join(word)).chain(which::which(&self.program));
+        let mut paths: Vec<_> = files.flat_map(|file| [file.canonicalize().ok(), Some(file)]).flatten().collect();
+        let above: Vec<_> = paths
+            .iter()
+            .flat_map(|file| {
+                [file.parent(), file.ancestors().nth(2).filter(|prefix| prefix.join("pyvenv.cfg").exists())]
+            })
             .flatten()
-            .filter_map(|file| Some(file.parent()?.to_owned()))
+            .map(Path::to_owned)
             .collect();
-        parents.into_iter().chain([folder]).filter_map(|folder| folder.canonicalize().ok()).collect()
+        paths.extend(above.into_iter().chain([folder]));
+        paths.into_iter().filter_map(|path| std::path::absolute(path).ok()).collect()
     }
 
     pub fn start(&self) -> Result<(Process, ChildStdout, ChildStdin), String> {
