@@ -91,7 +91,8 @@ def test_a_thread_that_keeps_planting_is_never_taken_for_the_host(machine):
     code = "import os, threading\ndef plant():\n    while not os.path.exists('stop'):\n        try: open('.git/commondir', 'x').close()\n        except OSError: pass\n"
     with machine.sandbox(workspace=machine.workspace) as box, box.session() as session:
         session.execute(code + "threading.Thread(target=plant).start()")
-        assert all("blocked" in session.execute("__import__('time').sleep(0.02)").error for _ in range(10))
+        wait = "while not os.path.exists('.git/commondir'): pass"
+        assert all("blocked" in session.execute(wait).error for _ in range(30))
         (machine.workspace / "stop").touch()
     assert not (machine.workspace / ".git/commondir").exists()
 

@@ -139,11 +139,12 @@ def test_runs_leave_no_descriptor_process_or_folder_behind(machine):
     assert not pathlib.Path(f"/proc/{server}").exists()
 
 
-def test_a_script_runs_once_though_its_first_cell_was_out_of_date(tmp_path):
-    (tmp_path / ".git").mkdir()
-    with Sandbox(workspace=tmp_path) as box:
+def test_a_script_runs_once_though_its_first_cell_was_out_of_date(machine):
+    workspace = machine.workspace
+    (workspace / ".git").mkdir()
+    with machine.sandbox(workspace=workspace) as box:
         for _ in range(30):
-            (tmp_path / "new").write_text("")
-            (tmp_path / "new").rename(tmp_path / ".git/config")
+            (workspace / "new").write_text("")
+            (workspace / "new").rename(workspace / ".git/config")
             value_of(box.execute("open('count', 'a').write('1')"))
-    assert (tmp_path / "count").read_text() == "1" * 30
+    assert (workspace / "count").read_text() == "1" * 30

@@ -8,6 +8,7 @@ use crate::tree::Stillness;
 use crate::{Access, Plan, Tier, cell, leftovers, mounts, sys};
 
 const PATROL_PAUSE: Duration = Duration::from_millis(100);
+const LONGER_THAN_A_TICK: Duration = Duration::from_millis(25);
 
 #[derive(Default)]
 pub(crate) struct Guards {
@@ -68,7 +69,12 @@ impl Guards {
             return;
         }
         let appeared: Vec<_> = self.forbidden.iter().filter(|path| sys::open_planned(path).is_ok()).cloned().collect();
-        if self.due.is_some() && self.stillness.has_lasted() {
+        // A thread that is running right now is charged for it only at the next tick.
+        let is_certain = || {
+            std::thread::sleep(LONGER_THAN_A_TICK);
+            self.stillness.has_lasted()
+        };
+        if self.due.is_some() && self.stillness.has_lasted() && (appeared.is_empty() || is_certain()) {
             self.forbidden.retain(|path| !appeared.contains(path));
             return self.adopted.extend(appeared.into_iter().map(|path| (path, Access::Read)));
         }
