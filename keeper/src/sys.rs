@@ -26,6 +26,15 @@ pub fn landlock_abi() -> u8 {
     u8::try_from(abi).unwrap_or(0)
 }
 
+/// Has libc's allocator return its free pages to the kernel.
+pub fn release_free_memory() {
+    // SAFETY: it has no precondition.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::malloc_trim(0)
+    };
+}
+
 /// Forks through libc, which leaves the child's allocator usable. Returns `None` in the child.
 pub(crate) fn fork() -> io::Result<Option<Pid>> {
     // SAFETY: every child runs only this crate's code, which takes no lock but the allocator's,

@@ -129,7 +129,12 @@ class Connection:
         events: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
         request.on_event, request.on_done = events.put, functools.partial(events.put, None)
         try:
-            self.start(method, params, request)
+            self._send(method, params, request, will_read=True)
+            # A short run's reply is read here, which spares handing it from one thread to another.
+            _parse(_TYPICAL_REPLY)
+            if self._reader is request and self.server.has_output(_WATCH_SECONDS):
+                self._read()
+            self._stop_reading(request)
             while True:
                 try:
                     event = events.get(timeout=_WATCH_SECONDS if should_stop else None)
@@ -143,6 +148,7 @@ class Connection:
                     should_stop = None
                     self._interrupt(request)
         except BaseException:
+            self._stop_reading(request)
             self.cancel(request)
             raise
         return request.outcome()

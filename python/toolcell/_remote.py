@@ -57,6 +57,10 @@ class Remote:
                 self._last_words += f": {error.rcvd.reason}"
             return b""
 
+    def has_output(self, seconds: float) -> bool:
+        """It cannot tell without reading."""
+        return False
+
     def write(self, lines: bytes) -> bool:
         try:
             for line in lines.splitlines():

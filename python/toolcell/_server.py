@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import select
 import subprocess
 import sysconfig
 import tempfile
@@ -35,8 +36,13 @@ class Server:
             raise RefusedError(f"could not start {command[0]}: {error}") from error
         assert self._process.stdin and self._process.stdout
         self._input, self._output, self.pid = self._process.stdin, self._process.stdout, self._process.pid
+        self._poll = select.poll()
+        self._poll.register(self._output, select.POLLIN)
         #: Up to so many bytes of lines, or none at the end.
         self.read: Callable[[int], bytes] = functools.partial(os.read, self._output.fileno())
+
+    def has_output(self, seconds: float) -> bool:
+        return bool(self._poll.poll(seconds * 1000))
 
     def write(self, lines: bytes) -> bool:
         try:

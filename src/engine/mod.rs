@@ -15,6 +15,7 @@ mod session;
 mod session_run;
 mod sessions;
 mod supervise;
+mod tidy;
 mod verdict;
 mod vigil;
 
@@ -31,6 +32,7 @@ pub use self::result::{Artifact, FailureKind, RunResult, Status, Truncated, Vari
 use self::run::Run;
 pub use self::session::{Session, SessionOptions};
 pub use self::sessions::{Owner, Sessions};
+use self::tidy::Tidier;
 pub use self::verdict::signal_name;
 use self::vigil::Vigil;
 use crate::broker::AuditLog;
@@ -96,6 +98,7 @@ pub struct Engine {
     workspace: Option<PathBuf>,
     audit: Arc<AuditLog>,
     metrics: Metrics,
+    tidier: Tidier,
 }
 
 impl Engine {
@@ -147,6 +150,7 @@ impl Engine {
                         workspace,
                         audit,
                         metrics: Metrics::new(),
+                        tidier: Tidier::default(),
                         vigil: Vigil::new(cores),
                     });
                 }
@@ -203,6 +207,7 @@ impl Engine {
         let asked = Instant::now();
         let turn = ticket.turn().await;
         self.metrics.waited(asked.elapsed());
+        self.tidier.count_run();
         turn
     }
 

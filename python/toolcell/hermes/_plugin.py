@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any
@@ -41,7 +42,9 @@ def install(ctx: Any) -> Callable[..., str]:
 
 
 def backend() -> str:
-    return str(terminal_tool._get_env_config()["env_type"])
+    # Hermes's own way to it, less the rest of the terminal's settings, which are slow to gather.
+    terminal_tool._ensure_terminal_env_bridged()
+    return os.environ.get("TERMINAL_ENV", "local")
 
 
 def execute_code(
