@@ -34,7 +34,15 @@ pub fn mend(json: &[u8]) -> Cow<'_, [u8]> {
 }
 
 pub fn unmark(json: &[u8]) -> Cow<'_, [u8]> {
-    MARKED.replace_all(json, &b"$1"[..])
+    if !MARKED.is_match(json) {
+        return json.into();
+    }
+    // Only a whole string, and not the end of one that has a quote in it.
+    let unmark = |token: &Captures| {
+        let marked = MARKED.captures(&token[0]).filter(|marked| marked[0] == token[0]);
+        marked.map_or_else(|| token[0].to_vec(), |marked| marked[1].to_vec())
+    };
+    TOKEN.replace_all(json, unmark)
 }
 
 pub fn has_long_integer(json: &[u8]) -> bool {
@@ -63,4 +71,13 @@ pub fn mended(input: impl AsyncRead + Send + Unpin + 'static, limit: usize) -> i
             Some((std::io::Result::Ok(Bytes::from(piece)), (input, ends_line)))
         });
     StreamReader::new(pieces.fuse().boxed())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_long_integer_comes_back_and_text_stays() {
+        let json = br#"[-100000000000000000000001, "100000000000000000000001", "\"\u0000toolcell integer 1"]"#;
+        assert_eq!(*super::unmark(&super::mend(json)), *json);
+    }
 }
