@@ -155,9 +155,12 @@ def test_notifications_and_stray_replies_get_no_answer(peer):
     assert peer.ask("execute", id=2, code="1")["id"] == 2
 
 
-def test_a_message_far_too_large_closes_the_connection_with_its_reason(peer):
+# The second is more than the sockets' buffers hold, so its client is still sending when the server closes.
+@pytest.mark.parametrize("mebibytes", [3, 40])
+def test_a_message_far_too_large_closes_the_connection_with_its_reason(peer, mebibytes):
+    peer.send(id=1, method="execute", params={"code": " " * (mebibytes << 20)})
     with pytest.raises(ConnectionClosed) as closed:
-        peer.ask("execute", code=" " * (3 << 20))
+        peer.receive()
     assert closed.value.rcvd and closed.value.rcvd.code == 1009
 
 

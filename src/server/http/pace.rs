@@ -10,12 +10,16 @@ use axum::body::Body;
 use bytes::Bytes;
 use hyper::body::{Frame, SizeHint};
 use parking_lot::Mutex;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::TcpStream;
+use tokio::runtime::Handle;
 use tokio::sync::OwnedSemaphorePermit;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep_until, timeout};
 
 use super::guard::Exchange;
+
+/// How long the input of a connection that the server has closed is still read and discarded.
+const LINGERING: Duration = Duration::from_secs(5);
 
 /// Whether a connection is getting anywhere.
 #[derive(Clone)]
@@ -112,22 +116,37 @@ impl Drop for InFlight {
 }
 
 pub struct Paced {
-    stream: TcpStream,
+    /// With its place among the server's connections.
+    held: Option<(TcpStream, OwnedSemaphorePermit)>,
     pace: Pace,
     is_stalled: bool,
-    _place: OwnedSemaphorePermit,
 }
 
 impl Paced {
-    /// `place` is its own among the server's connections.
     pub fn new(stream: TcpStream, pace: Pace, place: OwnedSemaphorePermit) -> Self {
-        Paced { stream, pace, is_stalled: false, _place: place }
+        Paced { held: Some((stream, place)), pace, is_stalled: false }
+    }
+
+    fn stream(&mut self) -> Pin<&mut TcpStream> {
+        Pin::new(&mut self.held.as_mut().expect("only `drop` takes it").0)
+    }
+}
+
+impl Drop for Paced {
+    /// Closing with input unread resets the connection, and a client that is still sending then never reads why.
+    fn drop(&mut self) {
+        let (Some((mut stream, place)), Ok(runtime)) = (self.held.take(), Handle::try_current()) else { return };
+        runtime.spawn(async move {
+            let _ = stream.shutdown().await;
+            let _ = timeout(LINGERING, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await;
+            drop(place);
+        });
     }
 }
 
 impl AsyncRead for Paced {
     fn poll_read(mut self: Pin<&mut Self>, context: &mut task::Context, into: &mut ReadBuf) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_read(context, into)
+        self.stream().poll_read(context, into)
     }
 }
 
@@ -141,8 +160,8 @@ impl AsyncWrite for Paced {
         context: &mut task::Context,
         slices: &[IoSlice],
     ) -> Poll<io::Result<usize>> {
-        let Paced { stream, pace, is_stalled, .. } = &mut *self;
-        let written = Pin::new(stream).poll_write_vectored(context, slices);
+        let written = self.stream().poll_write_vectored(context, slices);
+        let Paced { pace, is_stalled, .. } = &mut *self;
         pace.set_stalled(is_stalled, written.is_pending());
         written
     }
@@ -156,6 +175,6 @@ impl AsyncWrite for Paced {
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut task::Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(context)
+        self.stream().poll_shutdown(context)
     }
 }
