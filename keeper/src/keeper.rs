@@ -134,6 +134,7 @@ impl Keeper {
     }
 
     /// In a session, a limit ends the interpreters that are running a script, or else all, and spares their checkpoints.
+    #[must_use]
     pub(crate) fn hold_limits(&mut self) -> Option<Exit> {
         let is_any_running = self.members.iter().any(|member| member.watched_since.is_some());
         let limit = self.watchdog.check(&self.plan, is_any_running)?;

@@ -29,7 +29,7 @@ impl Keeper {
             }
             (Order::Follow { pid: None, .. }, Some(socket), Some(only)) => {
                 self.guards.adopt_view(&self.plan).map_err(io::Error::other)?;
-                // The old one holds a folder open until the new one does.
+                // Kept until its successor has opened the /proc folder too, or the Landlock rule on that could lapse.
                 let first = self.members.remove(only);
                 self.follow(Ok(first.pid), socket);
             }
@@ -56,7 +56,7 @@ impl Keeper {
                     }
                 }
             }
-            (order, _, Some(only)) => self.obey(only, order, None),
+            (order, _, Some(only)) => return Ok(self.obey(only, order, None)),
             _ => {}
         }
         Ok(None)
@@ -66,7 +66,7 @@ impl Keeper {
         let member = &mut self.members[index];
         match wire::receive_order(member.socket.as_ref().unwrap_or(&self.server))? {
             Some((Order::Kill, _)) => member.kill(),
-            Some((order, mut fds)) => self.obey(index, order, fds.pop()),
+            Some((order, mut fds)) => return Ok(self.obey(index, order, fds.pop())),
             None => {
                 member.kill();
                 // A socket that is never readable, until its end is noticed.
@@ -77,14 +77,17 @@ impl Keeper {
     }
 
     /// The orders that concern one interpreter's run.
-    fn obey(&mut self, index: usize, order: Order, file: Option<OwnedFd>) {
+    fn obey(&mut self, index: usize, order: Order, file: Option<OwnedFd>) -> Option<Exit> {
         let member = &mut self.members[index];
         let reply = match order {
-            Order::Begin => return self.guards.begin(&self.plan),
+            Order::Begin => {
+                self.guards.begin(&self.plan);
+                return None;
+            }
             Order::Watch => {
                 member.watched_since.get_or_insert_with(|| tree::times(member.pid));
                 self.watchdog.start(&self.plan);
-                return;
+                return None;
             }
             Order::Interrupt => {
                 let is_repeated = std::mem::replace(&mut member.was_interrupted, true);
@@ -94,7 +97,7 @@ impl Keeper {
                 if is_repeated && member.socket.is_some() {
                     member.kill_started();
                 }
-                return;
+                return None;
             }
             Order::Measure => {
                 Report::Waited(tree::times(member.pid).waited_since(member.watched_since.unwrap_or_default()))
@@ -111,17 +114,18 @@ impl Keeper {
                 // Before its next checkpoint is taken, while there is still one to go back to.
                 member.watched_since.get_or_insert_default();
                 self.watchdog.start(&self.plan);
-                self.hold_limits();
-                if self.members[index].is_killed {
-                    return;
+                let exit = self.hold_limits();
+                if exit.is_some() || self.members[index].is_killed {
+                    return exit;
                 }
                 self.members[index].watched_since = None;
                 Report::Settled(self.complete(Ending::default()))
             }
-            Order::Kill | Order::LowerMemory(_) | Order::Follow { .. } | Order::Spawn => return,
+            Order::Kill | Order::LowerMemory(_) | Order::Follow { .. } | Order::Spawn => return None,
         };
         // If the server has dropped this interpreter, that is noticed next.
         let _ = wire::send(self.members[index].socket.as_ref().unwrap_or(&self.server), &reply, &[]);
+        None
     }
 
     fn follow(&mut self, pid: Result<i32>, socket: OwnedFd) {

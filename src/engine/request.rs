@@ -91,22 +91,11 @@ impl Request {
     /// The limits for this run, if it asks for nothing above the `ceiling`.
     pub fn limits(&self, ceiling: &Limits) -> Result<Limits> {
         let limits = Limits {
-            timeout_seconds: self.timeout_seconds.unwrap_or(ceiling.timeout_seconds),
             memory_mb: self.memory_mb.unwrap_or(ceiling.memory_mb),
             output_kb: ceiling.output_kb.max(if self.output_is_message { ceiling.message_mb << 10 } else { 0 }),
-            ..*ceiling
+            ..ceiling.with_timeout(self.timeout_seconds)?
         };
-        let above = |asked, most, option| {
-            Err(Error::invalid(format_args!("{asked} is above this sandbox's {most}; raise that with {option}")))
-        };
-        if limits.timeout_seconds > ceiling.timeout_seconds {
-            let (asked, most) = (limits.timeout_seconds, ceiling.timeout_seconds);
-            return above(
-                format!("a timeout of {asked} s"),
-                format!("{most} s"),
-                "--timeout, or `timeout` on the Sandbox",
-            );
-        } else if limits.memory_mb > ceiling.memory_mb {
+        if limits.memory_mb > ceiling.memory_mb {
             let (asked, most) = (limits.memory_mb, ceiling.memory_mb);
             return above(format!("a memory limit of {asked} MiB"), format!("{most} MiB"), "--memory-mb");
         } else if self.script.source.len() as u64 > limits.message_mb.min(limits.file_mb).min(limits.scratch_mb) << 20 {
@@ -120,7 +109,21 @@ impl Request {
     }
 }
 
+fn above(asked: String, most: String, option: &str) -> Result<Limits> {
+    Err(Error::invalid(format_args!("{asked} is above this sandbox's {most}; raise that with {option}")))
+}
+
 impl Limits {
+    /// These limits with a time limit that is no longer.
+    pub fn with_timeout(&self, seconds: Option<f64>) -> Result<Limits> {
+        let (asked, most) = (seconds.unwrap_or(self.timeout_seconds), self.timeout_seconds);
+        if asked > most {
+            let option = "--timeout, or `timeout` on the Sandbox";
+            return above(format!("a timeout of {asked} s"), format!("{most} s"), option);
+        }
+        Limits::timeout(asked).map(|_| Limits { timeout_seconds: asked, ..*self })
+    }
+
     pub(super) fn time(&self) -> Duration {
         Duration::from_secs_f64(self.timeout_seconds)
     }

@@ -12,10 +12,11 @@ use toolcell_keeper::private;
 
 use super::queue::Ticket;
 use super::{Engine, Folder, Owner, leftovers};
-use crate::broker::{Allowlist, Narrowing, not_granted};
+use crate::broker::{Allowlist, Narrowing, Source, not_granted};
 use crate::error::Context;
 use crate::runtime::{Enclosure, Member, Offer, RESULT_HEAD_START};
 use crate::sandbox::Limits;
+use crate::tools::Toolbox;
 use crate::tools::files::transfer::{self, Files};
 use crate::util::random_hex;
 use crate::{Error, ErrorKind, Result};
@@ -29,6 +30,8 @@ pub struct SessionOptions {
     /// What kind of client it serves, which decides the toolsets that it may have.
     pub source: Option<String>,
     pub allowlist: Arc<Allowlist>,
+    /// What that was made from.
+    pub toolbox: Arc<Toolbox>,
     /// Whether `allowlist` is also a bound on the tools that its runs bring.
     pub is_narrowed: bool,
     pub folder: Folder,
@@ -45,6 +48,7 @@ pub(super) struct Family {
     pub checkpoints: bool,
     pub narrowing: Arc<Narrowing>,
     allowlist: Mutex<Arc<Allowlist>>,
+    toolbox: Arc<Toolbox>,
     /// Whether a run has brought tools of its own.
     pub has_other_tools: AtomicBool,
     source: Option<String>,
@@ -73,7 +77,7 @@ pub struct Session {
 
 impl Engine {
     pub async fn open_session(self: &Arc<Self>, ticket: Ticket, options: SessionOptions) -> Result<Arc<Session>> {
-        let SessionOptions { owner, source, allowlist, is_narrowed, folder, files, checkpoints, idle_seconds } =
+        let SessionOptions { owner, source, allowlist, toolbox, is_narrowed, folder, files, checkpoints, idle_seconds } =
             options;
         let ceiling = self.sessions.idle;
         let idle = idle_seconds.map_or(Ok(ceiling), |seconds| Limits::timeout(seconds).blame("idle_timeout"))?;
@@ -99,6 +103,7 @@ impl Engine {
             checkpoints: checkpoints && self.policy.allows_checkpoints(),
             narrowing,
             allowlist: Mutex::new(allowlist),
+            toolbox,
             source,
             idle,
             has_other_tools: false.into(),
@@ -146,14 +151,16 @@ impl Session {
         self.family.source.as_deref()
     }
 
-    pub fn allowlist(&self) -> Arc<Allowlist> {
-        self.family.allowlist.lock().clone()
-    }
-
-    /// For when a service's tools have changed. What it was narrowed to still holds.
-    pub fn regrant(&self, allowlist: Arc<Allowlist>) -> Result<()> {
-        *self.family.allowlist.lock() = allowlist.filtered(|name| self.family.narrowing.admits(name))?;
-        Ok(())
+    /// It follows the services' changing tools. What it was narrowed to still holds.
+    pub fn allowlist(&self) -> Result<Arc<Allowlist>> {
+        let Family { toolbox, narrowing, allowlist, .. } = &*self.family;
+        let mut allowlist = allowlist.lock();
+        if allowlist.version != toolbox.servers.version() {
+            let own = allowlist.tools().iter().filter(|tool| matches!(tool.source, Source::Caller));
+            let newer = toolbox.allowlist(&own.cloned().collect::<Vec<_>>(), None, self.source())?;
+            *allowlist = Arc::new(newer).filtered(|name| narrowing.admits(name))?;
+        }
+        Ok(allowlist.clone())
     }
 
     /// Takes away every tool but these, from its forks and from its runs in progress too.

@@ -10,10 +10,10 @@ use toolcell_keeper::wire::Ending;
 use super::queue::{Ticket, Turn};
 use super::report::{Account, Cause};
 use super::run::{Manner, Run, cancelled_before_start};
-use super::supervise::{KEEPER_PATIENCE, Outcome};
+use super::supervise::Outcome;
 use super::{FailureKind, Request, RunResult, Session, Status, Variables};
 use crate::error::Context;
-use crate::runtime::{Keeper, Member};
+use crate::runtime::{KEEPER_PATIENCE, Keeper, Member};
 use crate::sandbox::{Limits, Mechanism};
 use crate::tools::files::transfer;
 use crate::{Error, Result};
@@ -47,7 +47,7 @@ impl Session {
         if request.memory_mb.is_some() {
             return Err(Error::invalid("memory_mb cannot be set for one run of a session"));
         }
-        let usual = self.allowlist();
+        let usual = self.allowlist()?;
         if !Arc::ptr_eq(&usual, &request.allowlist) && request.allowlist.names().any(|name| usual.get(name).is_none()) {
             self.family.has_other_tools.store(true, Relaxed);
         }

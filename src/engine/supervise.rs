@@ -11,7 +11,7 @@ use super::queue::Turn;
 use super::report::Report;
 use super::verdict::Stop;
 use crate::broker::Broker;
-use crate::runtime::Keeper;
+use crate::runtime::{KEEPER_PATIENCE, Keeper};
 
 /// A run that ends sooner never wakes its keeper's watchdog.
 const UNWATCHED: Duration = Duration::from_millis(3);
@@ -20,8 +20,6 @@ const STARTING: Duration = Duration::from_millis(10);
 /// How long an interrupted script has to unwind, on a machine that is not busy.
 const GRACE: Duration = Duration::from_millis(250);
 const LONGEST_GRACE: Duration = Duration::from_secs(5);
-/// How long the keeper gets to answer, or the kernel to end a killed cell, before the result goes out regardless.
-pub const KEEPER_PATIENCE: Duration = Duration::from_secs(10);
 /// Less time than this is not worth giving back.
 const LEAST_CREDIT_SECONDS: f64 = 0.005;
 

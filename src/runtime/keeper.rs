@@ -13,7 +13,9 @@ use super::startup::pollable;
 use crate::error::Context;
 use crate::{Error, Result};
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const READY_PATIENCE: Duration = Duration::from_secs(30);
+/// How long the keeper gets to answer, or the kernel to end a killed cell, before the result goes out regardless.
+pub const KEEPER_PATIENCE: Duration = Duration::from_secs(10);
 
 /// The socket to a cell's keeper. Closing it ends the cell, and so does the server's death.
 /// A session's interpreter has one of its own, which ends only that.
@@ -56,7 +58,10 @@ impl Keeper {
     }
 
     pub(super) async fn ready(&self) -> Result<Vec<OwnedFd>> {
-        match tokio::time::timeout(PATIENCE, receive(self.socket())).await.context("hear from the cell's keeper")? {
+        match tokio::time::timeout(READY_PATIENCE, receive(self.socket()))
+            .await
+            .context("hear from the cell's keeper")?
+        {
             Some((Report::Ready, handles)) => Ok(handles),
             Some((Report::Failed(failure), _)) => Err(failure.into()),
             _ => Err(Error::internal("the cell or its keeper has died")),

@@ -18,7 +18,7 @@ use super::factory::Factory;
 use super::marshal::Marshal;
 use super::source::{may_end_in_value, mentions_tools};
 use super::startup::pollable;
-use super::{Cell, Enclosure, Ends, Keeper, Script};
+use super::{Cell, Enclosure, Ends, KEEPER_PATIENCE, Keeper, Script};
 use crate::broker::Broker;
 use crate::error::Context;
 use crate::rpc::Seat;
@@ -30,7 +30,6 @@ use crate::{Error, Result};
 const WAKE_PATIENCE: Duration = Duration::from_secs(30);
 /// How long exit handlers and finalisers may take.
 const END_PATIENCE: Duration = Duration::from_secs(2);
-const KILL_PATIENCE: Duration = Duration::from_secs(10);
 
 /// Dropping it ends the interpreter and its checkpoint.
 pub struct Member {
@@ -209,7 +208,7 @@ impl Member {
             self.keeper.ending().await
         };
         if timeout(END_PATIENCE, end).await.is_err() {
-            let _ = timeout(KILL_PATIENCE, self.keeper.stop()).await;
+            let _ = timeout(KEEPER_PATIENCE, self.keeper.stop()).await;
         }
     }
 }

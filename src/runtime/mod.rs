@@ -24,7 +24,7 @@ pub use self::cell::{Cell, Enclosure, Offer, Script};
 pub use self::ends::Ends;
 use self::factory::Factory;
 pub use self::interpreter::Interpreter;
-pub use self::keeper::Keeper;
+pub use self::keeper::{KEEPER_PATIENCE, Keeper};
 pub use self::member::Member;
 use self::pool::Pools;
 pub use self::pool::{Lease, RESULT_HEAD_START};

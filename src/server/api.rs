@@ -123,6 +123,7 @@ impl Open {
             owner,
             is_narrowed: allow.is_some(),
             allowlist: grants.allowlist(tools.as_deref(), allow, source.clone())?,
+            toolbox: grants.toolbox.clone(),
             source,
             folder: folder(workspace, reach)?,
             files: decode_files(files)?,

@@ -7,8 +7,8 @@ use parking_lot::Mutex;
 use serde_json::value::RawValue;
 
 use crate::Result;
-use crate::broker::{Allowlist, Source, Tool};
-use crate::engine::{Engine, Request, Script, Session};
+use crate::broker::{Allowlist, Tool};
+use crate::engine::{Engine, Session};
 use crate::error::Context;
 use crate::sandbox::Limits;
 use crate::stub::ToolSpec;
@@ -23,7 +23,7 @@ type Key = (Option<String>, Option<Vec<String>>, Option<String>);
 pub struct Grants {
     pub engine: Arc<Engine>,
     pub limits: Limits,
-    toolbox: Toolbox,
+    pub toolbox: Arc<Toolbox>,
     /// The caller's tools, for requests that bring none.
     standing: Vec<Arc<Tool>>,
     remembered: Mutex<HashMap<Key, Arc<Allowlist>>>,
@@ -31,7 +31,7 @@ pub struct Grants {
 
 impl Grants {
     pub fn new(engine: Arc<Engine>) -> Self {
-        let (toolbox, limits) = (engine.toolbox.clone(), *engine.limits());
+        let (toolbox, limits) = (Arc::new(engine.toolbox.clone()), *engine.limits());
         Grants { engine, limits, toolbox, standing: Vec::new(), remembered: Mutex::default() }
     }
 
@@ -44,10 +44,10 @@ impl Grants {
     ) -> Result<Self> {
         let mut grants = Grants::new(engine);
         grants.standing = tools.map(own_tools).transpose()?.unwrap_or_default();
-        built_ins.map(|names| grants.toolbox.keep(names)).transpose()?;
-        let sample = Request::new(Script::default(), grants.allowlist(None, None, None)?);
-        grants.limits = Request { timeout_seconds: timeout, ..sample }.limits(&grants.limits)?;
-        Ok(grants)
+        built_ins.map(|names| Arc::make_mut(&mut grants.toolbox).keep(names)).transpose()?;
+        grants.limits = grants.limits.with_timeout(timeout)?;
+        // Now, so that a mistake in its tools is reported at once.
+        grants.allowlist(None, None, None).map(|_| grants)
     }
 
     pub fn allowlist(
@@ -82,15 +82,9 @@ impl Grants {
         tools: Option<&RawValue>,
         allow: Option<Vec<String>>,
     ) -> Result<Arc<Allowlist>> {
-        let usual = session.allowlist();
-        if usual.version != self.toolbox.servers.version() {
-            let own: Vec<_> =
-                usual.tools().iter().filter(|tool| matches!(tool.source, Source::Caller)).cloned().collect();
-            session.regrant(Arc::new(self.toolbox.allowlist(&own, None, session.source())?))?;
-        }
         match (tools, allow) {
-            (None, None) => Ok(session.allowlist()),
-            (None, Some(allow)) => session.allowlist().narrowed(&allow),
+            (None, None) => session.allowlist(),
+            (None, Some(allow)) => session.allowlist()?.narrowed(&allow),
             (tools, allow) => self.allowlist(tools, allow, session.source().map(Into::into)),
         }
     }
