@@ -16,7 +16,7 @@ from toolcell import Sandbox
 
 
 def main(names: list[str]) -> int:
-    for module in ("workloads", "server_workloads", "hermes_workloads", "mcp_workloads"):
+    for module in ("workloads", "server_workloads", "hermes_workloads", "mcp_workloads", "terminal_workloads"):
         importlib.import_module(module)
     if unknown := [name for name in names if name not in WORKLOADS]:
         sys.exit(f"there is no workload {unknown[0]}; there are {', '.join(WORKLOADS)}")

@@ -32,6 +32,10 @@ pub enum ErrorKind {
     Busy,
     /// The machine cannot confine a script as asked, or the server is stopping.
     Unavailable,
+    /// The broker has refused a direct tool call, which reached no tool.
+    Denied,
+    /// The tool of a direct call has failed.
+    ToolFailed,
     Internal,
 }
 

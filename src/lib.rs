@@ -13,6 +13,12 @@ pub mod runtime;
 
 pub mod tools;
 
+pub mod terminal;
+
+pub mod environment;
+
+pub mod network;
+
 pub mod broker;
 
 pub mod stub;
@@ -21,9 +27,11 @@ pub mod rpc;
 
 pub mod sandbox;
 
+mod capture;
 mod error;
 mod event;
 mod util;
+mod worker;
 
 pub use error::{Error, ErrorKind, Result};
-pub use event::{Event, Events, Stream};
+pub use event::{Event, Events, Notice, Stream};

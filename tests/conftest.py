@@ -67,3 +67,10 @@ def pytest_addoption(parser):
 @pytest.fixture(scope="session")
 def cell_python(request):
     return request.config.getoption("--cell-python")
+
+
+@pytest.fixture
+def shell(machine):
+    """A session that is granted the terminal."""
+    with machine.sandbox(tools=["terminal", "process"], workspace=machine.workspace) as box, box.session() as session:
+        yield session

@@ -1,12 +1,16 @@
 """The ways in which the tests start toolcell: by tier, user, kernel features and door."""
 
+import http.server
 import json
 import os
 import pathlib
+import ssl
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+import uuid
 from dataclasses import dataclass
 from unittest import mock
 
@@ -190,3 +194,59 @@ class Server:
         self.process.kill()
         self.process.wait()
         self._folder.cleanup()
+
+
+class Site(http.server.ThreadingHTTPServer):
+    """A web server on the loopback. `pages` has a body, a status with headers and a body, or a function for each path."""
+
+    def __init__(self, pages, certificate=None):
+        super().__init__(("127.0.0.1", 0), _Visit)
+        self.pages, self.visits, self.port = pages, [], self.server_address[1]
+        self.host = f"127.0.0.1:{self.port}"
+        self.url = f"{'https' if certificate else 'http'}://{self.host}"
+        if certificate:
+            context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+            certificate.configure_cert(context)
+            self.socket = context.wrap_socket(self.socket, server_side=True)
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def handle_error(self, request, client_address):
+        """Clients hang up on purpose."""
+
+    def __exit__(self, *error):
+        self.shutdown()
+        self.server_close()
+
+
+class _Visit(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.server.visits.append(self)
+        page = self.server.pages.get(self.path.partition("?")[0], (404, {}, b""))
+        page = page(self) if callable(page) else page
+        status, headers, body = page if isinstance(page, tuple) else (200, {"Content-Type": "text/html"}, page)
+        body = body.encode() if isinstance(body, str) else body
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **headers}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body)
+
+    do_POST = do_GET
+
+    def log_message(self, *arguments):
+        pass
+
+
+def output_of(reply):
+    assert reply["exit_code"] == 0, reply
+    return reply["output"]
+
+
+def unique_sleep():
+    """A command that `is_running` can find."""
+    return f"sleep 100.{uuid.uuid4().int % 10**12}"
+
+
+def is_running(sleep):
+    return bool(processes_named(sleep.replace(" ", "\0")))

@@ -2,15 +2,12 @@
 
 import base64
 import json
-import re
 import time
 
 import pytest
 from harness import ROOT, TIERS, Setup
 
-EVERY_CASE = [json.loads(line) for line in (ROOT / "tests/cases.jsonl").read_text().splitlines()]
-# There is no `terminal` tool.
-CASES = [case for case in EVERY_CASE if not re.search(r"import .*\bterminal\b", case["code"])]
+CASES = [json.loads(line) for line in (ROOT / "tests/cases.jsonl").read_text().splitlines()]
 
 
 def as_bytes(content):
@@ -26,7 +23,8 @@ def test_case(machine, case):
     for name, content in case.get("files", {}).items():
         (machine.workspace / name).parent.mkdir(exist_ok=True)
         (machine.workspace / name).write_bytes(as_bytes(content))
-    options = {"workspace": machine.workspace, "tools": ["read_file", "write_file", "patch", "search_files"]}
+    tools = ["read_file", "write_file", "patch", "search_files", *["terminal"] * ("terminal" in case["code"])]
+    options = {"workspace": machine.workspace, "tools": tools}
 
     started = time.monotonic()
     result = machine.execute(case["code"], case.get("stdin", ""), timeout=case.get("timeout", 60), **options)

@@ -4,11 +4,13 @@ import contextlib
 import json
 import os
 import re
+import shlex
 import signal
 import socket
 import subprocess
 import threading
 import uuid
+from unittest.mock import Mock
 
 import pytest
 from harness import EVERY_SETUP, ROOT, children_of, eventually, processes_named, value_of
@@ -130,6 +132,16 @@ def test_attempts_fail_in_a_cell_and_succeed_outside(machine, host, script):
         with machine.sandbox(**options) as box:
             for where, session in each_interpreter(box):
                 assert_contained(where, session.execute(code, stdin=stdin))
+        # A cell for commands has other rules, and so has one with a proxy.
+        with machine.sandbox(tools=["terminal"], allow_host="open.invalid", **options) as box, box.session() as session:
+            assert_contained("beside commands", session.execute(code, stdin=stdin))
+            for pty in (False, True):
+                reply = session.terminal(
+                    f"exec {machine.python} -c {shlex.quote(code)} <<< {shlex.quote(stdin)}", pty=pty
+                )
+                assert_contained(
+                    f"command, {pty=}", Mock(output=reply["output"], stderr="", isolation=machine.setup.tier)
+                )
     control = unconfined(machine, code, stdin)
     assert json.loads(control.stdout or "[]") == attempts, control.stderr
 

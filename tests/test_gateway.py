@@ -340,9 +340,10 @@ def test_with_nobody_to_ask_the_answer_is_no(server, client, peer):
 def test_only_true_approves(client, peer, verdict):
     body = {"code": TRY + "attempt('refund', amount=5)", "tools": [REFUND], "approvals": True}
     pause, question = run(client, **body), peer.ask("execute", **body)
+    reasons = [{"rule": "tool:refund", "reason": "Every call of this tool needs it."}]
     assert (pause["tool_calls"], pause["approvals"]) == (
         [],
-        [{"id": "call_1", "name": "refund", "input": {"amount": 5}}],
+        [{"id": "call_1", "name": "refund", "input": {"amount": 5}, "reasons": reasons}],
     )
     assert (question["method"], question["params"]["arguments"]) == ("tool.approve", {"amount": 5})
     by_http, by_socket = (

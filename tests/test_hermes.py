@@ -4,7 +4,7 @@ import json
 import socket
 
 import pytest
-from harness import TIERS, eventually, processes_named
+from harness import TIERS, Site, eventually, processes_named
 from hermes_rig import Hermes, plugins
 
 pytestmark = pytest.mark.rig
@@ -356,7 +356,16 @@ def test_a_script_that_wants_the_network_is_told_why_it_has_none(hermes, tier):
     hermes.configure(plugins=plugins(isolation=tier))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         reply = hermes.execute(f"import socket\nsocket.create_connection({listener.getsockname()})")
-    assert "has no network" in reply["error"]
+    assert "add it to network.allow in a toolcell profile" in reply["error"]
+
+
+def test_a_profile_opens_a_host(hermes):
+    with Site({"/": "hello"}) as site, Site({}) as other:
+        (hermes.home / "open.toml").write_text(f"[network]\nallow = ['{site.host}']")
+        hermes.configure(plugins=plugins(profile="open.toml"))
+        code = "from urllib.request import urlopen\nprint(urlopen('{}').read().decode())"
+        assert hermes.output(code.format(site.url)) == "hello"
+        assert "add it to network.allow in" in hermes.execute(code.format(other.url))["error"]
 
 
 @pytest.mark.parametrize(

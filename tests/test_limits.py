@@ -1,5 +1,6 @@
 """Every limit holds, with or without cgroups, and the result names it. Each hog here stops by itself."""
 
+import shlex
 import time
 
 import pytest
@@ -150,3 +151,15 @@ refused, open("data").read()
     assert value_of(machine.execute(code, **options)) == [5, "kept"]
     for hog in ("memory", "shared memory"):
         assert machine.execute(HOGS[hog][0], **options).status == "error"
+
+
+@pytest.mark.parametrize("hog", ["memory", "memory in children", "processes", "scratch"])
+def test_a_limit_stops_a_command_and_spares_its_session(machine, hog):
+    code, _, named = HOGS[hog]
+    with machine.sandbox(profile=machine.profile(LIMITS), tools=["terminal"]) as box, box.session() as session:
+        value_of(session.execute("kept = 1"))
+        reply = session.terminal(f"trap 'rm -f $TMPDIR/?' EXIT; {machine.python} -c {shlex.quote(code)}")
+        assert reply["exit_code"] and (
+            named in reply.get("note", "") or (hog == "scratch" and "No space" in reply["output"])
+        ), reply
+        assert value_of(session.execute("kept")) == 1

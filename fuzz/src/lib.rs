@@ -3,6 +3,7 @@
 pub mod calls;
 pub mod parsers;
 pub mod python;
+pub mod terminal;
 pub mod transports;
 
 #[global_allocator]

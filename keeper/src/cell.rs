@@ -4,7 +4,7 @@
 //! interpreter, which locks itself in (`confine`). A step that fails ends the cell.
 
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, Read};
+use std::io;
 use std::net::{Ipv4Addr, TcpListener};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::fs::DirBuilderExt;
@@ -20,7 +20,7 @@ use crate::keeper::Keeper;
 use crate::member::Member;
 use crate::supervisor::Supervisor;
 use crate::wire::{self, Report};
-use crate::{Failure, Listener, Plan, Tier, landlock, mounts, private, sys};
+use crate::{Failure, Listener, PROXY_ADDRESS, Plan, Tier, landlock, mounts, private, sys};
 
 /// Where the interpreter finds its socket to the server: out of the way of a script's own files.
 pub const CONTROL_FD: RawFd = 63;
@@ -141,9 +141,7 @@ fn shed_inheritance(fds: &CellFds) -> Result<Plan> {
     // does, and its Python objects hold no descriptor that they still use.
     unsafe { sys::close_all_but(&mut fds.borrowed().map(|fd| fd.as_raw_fd())) }
         .tier_step("close inherited descriptors")?;
-    let mut bytes = Vec::new();
-    File::from(fds.plan.try_clone().step("read the plan")?).read_to_end(&mut bytes).step("read the plan")?;
-    postcard::from_bytes(&bytes).step("read the plan")
+    fds.plan.try_clone().and_then(wire::read_file).step("read the plan")
 }
 
 /// The keeper's steps. Returns false in the interpreter.
@@ -163,7 +161,7 @@ fn build(keeper: &mut Keeper, user: User, control: OwnedFd, stdio: [OwnedFd; 3])
         mounts::swap_root(plan)?;
         sys::bring_loopback_up().tier_step("start the private loopback")?;
     }
-    // 5. Make the private folder and the listener for tool calls.
+    // 5. Make the private folder and the listeners for tool calls and for the proxy.
     DirBuilder::new().mode(0o700).create(&plan.private).step(format_args!("create {}", plan.private.display()))?;
     keeper.made_private = true;
     let handles = furnish(plan)?;
@@ -189,7 +187,7 @@ fn build(keeper: &mut Keeper, user: User, control: OwnedFd, stdio: [OwnedFd; 3])
 pub(crate) fn fork_interpreter(keeper: &mut Keeper, control: OwnedFd, stdio: [OwnedFd; 3]) -> Result<Option<i32>> {
     let (ours, theirs) = wire::pair().step("create a socket pair")?;
     let Some(interpreter) = sys::fork().step("fork the interpreter")? else {
-        start_interpreter(&keeper.plan, &keeper.cgroups, theirs, control, stdio);
+        start_confined(&keeper.plan, &keeper.cgroups, theirs, control, stdio);
         std::mem::forget(ours);
         return Ok(None);
     };
@@ -205,14 +203,14 @@ pub(crate) fn fork_interpreter(keeper: &mut Keeper, control: OwnedFd, stdio: [Ow
         {
             outcome?;
             confirmed = true;
-            keeper.supervisors.extend(fds.into_iter().map(Supervisor::new));
+            keeper.supervisors.extend(fds.into_iter().map(|fd| Supervisor::new(fd, interpreter.as_raw_pid())));
         }
         confirmed.then_some(Some(interpreter.as_raw_pid())).ok_or("it died first").step("confine the interpreter")
     };
     hear().inspect_err(|_| drop(sys::kill(interpreter.as_raw_pid(), libc::SIGKILL)))
 }
 
-/// Fills the private folder. Returns it, the workspace and the listener, for the server.
+/// Fills the private folder. Returns it, the workspace and the listeners, for the server.
 fn furnish(plan: &Plan) -> Result<Vec<OwnedFd>> {
     let folder_flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     let folder = rustix::fs::open(&plan.private, folder_flags, Mode::empty()).step("open the private folder")?;
@@ -243,8 +241,13 @@ fn furnish(plan: &Plan) -> Result<Vec<OwnedFd>> {
         Some(Listener::Tcp) => Some(TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).map(OwnedFd::from)),
         None => None,
     };
-    rustix::process::fchdir(&workspace).step(format_args!("enter the workspace {}", plan.workspace.display()))?;
-    Ok([folder, workspace].into_iter().chain(listener.transpose().step("listen for tool calls")?).collect())
+    let proxy = plan.has_proxy.then(|| match plan.tier {
+        Tier::Namespaces => TcpListener::bind(PROXY_ADDRESS).map(OwnedFd::from),
+        _ => UnixListener::bind(private::PROXY).map(OwnedFd::from),
+    });
+    let listeners =
+        [listener.transpose().step("listen for tool calls")?, proxy.transpose().step("listen for the proxy")?];
+    Ok([folder, workspace].into_iter().chain(listeners.into_iter().flatten()).collect())
 }
 
 /// Leaves the keeper nothing of its parent's that it does not need, and closed to inspection.
@@ -275,7 +278,8 @@ fn set_capabilities(effective: CapabilitySet, permitted: CapabilitySet) -> rusti
     rustix::thread::set_capabilities(None, CapabilitySets { effective, permitted, inheritable: CapabilitySet::empty() })
 }
 
-fn start_interpreter(plan: &Plan, cgroups: &Cgroups, keeper: OwnedFd, control: OwnedFd, stdio: [OwnedFd; 3]) {
+/// Confines a new child of the keeper, and executes the plan's program if there is one.
+pub(crate) fn start_confined(plan: &Plan, cgroups: &Cgroups, keeper: OwnedFd, control: OwnedFd, stdio: [OwnedFd; 3]) {
     let fail = |keeper: &OwnedFd, failure: Failure| -> ! {
         let _ = wire::send(keeper, &Err::<(), _>(failure), &[]);
         sys::exit(1)
@@ -302,7 +306,7 @@ fn start_interpreter(plan: &Plan, cgroups: &Cgroups, keeper: OwnedFd, control: O
     }
 }
 
-/// The interpreter's steps. Returns the descriptor on which supervised calls arrive.
+/// The steps of an interpreter or a command. Returns the descriptor on which supervised calls arrive.
 fn confine(
     plan: &Plan,
     cgroups: &Cgroups,
@@ -310,10 +314,16 @@ fn confine(
     control: OwnedFd,
     stdio: [OwnedFd; 3],
 ) -> Result<Option<OwnedFd>> {
-    // 8. Join the control groups, and a session that holds nothing but the cell.
+    // 8. Join the control groups, and a session that holds nothing but the cell. Enter the workspace.
     cgroups.join()?;
     rustix::process::setsid().step("start a session")?;
     rustix::process::set_parent_process_death_signal(Some(Signal::KILL)).step("tie the interpreter to its keeper")?;
+    let enter = |folder| sys::open_planned(folder).and_then(rustix::process::fchdir);
+    // The cell can remove a throw-away one.
+    enter(&plan.workspace).or_else(|_| enter(&plan.private)).step("enter the workspace")?;
+    if plan.has_terminal() {
+        rustix::process::ioctl_tiocsctty(&stdio[0]).step("take the terminal")?;
+    }
     // 9. Hold no descriptor but the standard three and the socket to the server.
     place_descriptors(keeper, control, stdio).step("set up descriptors")?;
     // 10. Set hard resource limits.

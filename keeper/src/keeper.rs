@@ -10,8 +10,9 @@ use rustix::io::Errno;
 use rustix::process::{Pid, WaitOptions};
 
 use crate::cgroup::Cgroups;
+use crate::commands::Command;
 use crate::guards::Guards;
-use crate::member::Member;
+use crate::member::{Member, is_checkpoint};
 use crate::supervisor::Supervisor;
 use crate::watchdog::Watchdog;
 use crate::wire::{self, Ending, Report};
@@ -26,6 +27,7 @@ pub(crate) struct Keeper {
     pub cgroups: Cgroups,
     pub made_private: bool,
     pub members: Vec<Member>,
+    pub commands: Vec<Command>,
     pub supervisors: Vec<Supervisor>,
     pub watchdog: Watchdog,
     pub guards: Guards,
@@ -49,6 +51,7 @@ impl Keeper {
             cgroups: Cgroups::default(),
             made_private: false,
             members: Vec::new(),
+            commands: Vec::new(),
             supervisors: Vec::new(),
             watchdog: Watchdog::default(),
             guards: Guards::default(),
@@ -78,6 +81,8 @@ impl Keeper {
         } else {
             (self.ending.cpu_seconds, self.ending.peak_memory_kb) = sys::usage_of_children();
             let ending = std::mem::take(&mut self.ending);
+            let killed = Report::Ended(Ending { exit_code: -libc::SIGKILL, was_stopped: true, ..ending.clone() });
+            self.commands.drain(..).for_each(|command| command.report(&killed));
             let report = Report::Ended(self.complete(ending));
             for socket in self.members.drain(..).filter_map(|member| member.socket) {
                 let _ = wire::send(socket, &report, &[]);
@@ -100,22 +105,17 @@ impl Keeper {
                 .min()
                 .map(|due| due.saturating_duration_since(Instant::now()));
             let members = self.members.iter().map(|member| member.socket.as_ref().unwrap_or(&self.server));
-            let sockets = [&self.server].into_iter().chain(&self.child_signals).chain(members).map(AsFd::as_fd);
-            let watched = sockets.chain(self.supervisors.iter().map(AsFd::as_fd));
+            let commands = self.commands.iter().flat_map(|command| [&command.socket, &command.confirmation]).flatten();
+            let sockets = [&self.server].into_iter().chain(&self.child_signals).chain(members).chain(commands);
+            let watched = sockets.map(AsFd::as_fd).chain(self.supervisors.iter().map(AsFd::as_fd));
             let mut fds: Vec<_> = watched.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
             match rustix::event::poll(&mut fds, wait.and_then(|wait| wait.try_into().ok()).as_ref()) {
                 Ok(_) | Err(Errno::INTR) => {}
                 Err(error) => return Err(error.into()),
             }
             let events: Vec<_> = fds.iter().map(PollFd::revents).collect();
-            let (member_events, supervisor_events) = events[2..].split_at(self.members.len());
-
-            let mut supervisor_events = supervisor_events.iter();
-            self.supervisors.retain_mut(|supervisor| {
-                let events = supervisor_events.next().copied().unwrap_or(PollFlags::empty());
-                supervisor.serve(&self.plan, events.contains(PollFlags::IN));
-                !events.contains(PollFlags::HUP)
-            });
+            let (member_events, other_events) = events[2..].split_at(self.members.len());
+            self.serve_commands_and_calls(other_events.iter().copied());
             // Orders first: one that was sent before an interpreter ended must still be heard.
             let exit = match member_events.iter().position(|events| !events.is_empty()) {
                 _ if !events[0].is_empty() => self.obey_for_cell()?,
@@ -133,12 +133,41 @@ impl Keeper {
         }
     }
 
-    /// In a session, a limit ends the interpreters that are running a script, or else all, and spares their checkpoints.
+    /// `events` are in the order that `watch` polls in.
+    fn serve_commands_and_calls(&mut self, mut events: impl Iterator<Item = PollFlags>) {
+        let mut next = || events.next().unwrap_or(PollFlags::empty());
+        for command in &mut self.commands {
+            if command.socket.is_some() && !next().is_empty() {
+                command.obey();
+            }
+            if command.confirmation.is_some() && !next().is_empty() {
+                self.supervisors.extend(command.hear_confirmation());
+            }
+        }
+        self.supervisors.retain_mut(|supervisor| {
+            let events = next();
+            let command = self.commands.iter_mut().find(|command| command.pid == supervisor.first_process);
+            // `pkill python` is meant for a server, and must not take the session's variables with it.
+            let is_interpreter = |pid| self.members.iter().any(|member| member.pid == pid) || is_checkpoint(pid);
+            if supervisor
+                .serve(&self.plan, events.contains(PollFlags::IN), &|pid| command.is_some() && is_interpreter(pid))
+            {
+                command.into_iter().for_each(|command| command.has_tried_to_listen = true);
+            }
+            !events.contains(PollFlags::HUP)
+        });
+    }
+
+    /// A limit ends the command that takes the most, unless an interpreter takes more.
+    ///
+    /// Otherwise, in a session, it ends the interpreters that are running a script, or else all, and spares their checkpoints.
     #[must_use]
     pub(crate) fn hold_limits(&mut self) -> Option<Exit> {
         let is_any_running = self.members.iter().any(|member| member.watched_since.is_some());
         let limit = self.watchdog.check(&self.plan, is_any_running)?;
-        if self.watchdog.is_defied() || self.members.iter().all(|member| member.socket.is_none()) {
+        if !self.watchdog.is_defied() && self.kill_commands_for(limit) && !(limit == Limit::Scratch && is_any_running) {
+            return None;
+        } else if self.watchdog.is_defied() || self.members.iter().all(|member| member.socket.is_none()) {
             self.ending.killed_for = Some(limit);
             return Some(Exit::Ended);
         }
@@ -160,11 +189,15 @@ impl Keeper {
                         return Some(Exit::Ended);
                     }
                     Some(index) => ended.push((self.members.remove(index), ending)),
-                    None => {}
+                    None => self.commands.iter_mut().for_each(|command| command.notice_exit(pid.as_raw_pid(), &ending)),
                 }
             }
-            if ended.iter().filter(|(member, _)| member.kill_orphans(self.members.is_empty())).count() == 0 {
-                if !ended.is_empty() && !self.watchdog.excuse(&self.plan) {
+            let has_orphans = |member: &Member| {
+                let spared: Vec<_> = self.commands.iter().flat_map(Command::processes).collect();
+                member.kill_orphans(self.members.is_empty(), &spared)
+            };
+            if ended.iter().filter(|(member, _)| has_orphans(member)).count() == 0 {
+                if !self.settle_commands() || !ended.is_empty() && !self.watchdog.excuse(&self.plan) {
                     self.ending.killed_for = Some(Limit::Scratch);
                     self.members.extend(ended.into_iter().map(|(member, _)| member));
                     return Some(Exit::Ended);
@@ -226,12 +259,15 @@ impl Keeper {
     pub(crate) fn complete(&mut self, mut ending: Ending) -> Ending {
         ending.quarantined = self.guards.quarantined();
         if ending.exit_code != 0 || self.members.iter().any(|member| member.socket.is_some()) {
-            ending.reached = self.cgroups.limits_reached();
-            let full = |path| rustix::fs::statvfs(path).is_ok_and(|space| space.f_bavail == 0 || space.f_favail == 0);
-            let is_full = self.plan.tier == Tier::Namespaces && full(&self.plan.private);
-            ending.reached.extend(is_full.then_some(Limit::Scratch));
+            ending.reached = self.limits_reached();
         }
         ending
+    }
+
+    pub(crate) fn limits_reached(&mut self) -> Vec<Limit> {
+        let full = |path| rustix::fs::statvfs(path).is_ok_and(|space| space.f_bavail == 0 || space.f_favail == 0);
+        let is_full = self.plan.tier == Tier::Namespaces && full(&self.plan.private);
+        self.cgroups.limits_reached().into_iter().chain(is_full.then_some(Limit::Scratch)).collect()
     }
 
     fn clean_up(&mut self) {

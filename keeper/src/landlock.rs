@@ -29,8 +29,13 @@ pub(crate) fn restrict_cell(plan: &Plan) -> Result<()> {
         domain.allow(Path::new("/dev/shm"), write)?;
         domain.allow(Path::new("/dev"), all & (AccessFs::WriteFile | AccessFs::IoctlDev))?;
     } else {
+        let use_device = all & (AccessFs::ReadFile | AccessFs::WriteFile | AccessFs::IoctlDev);
         for device in mounts::DEVICES {
-            domain.allow(Path::new(device), all & (AccessFs::ReadFile | AccessFs::WriteFile | AccessFs::IoctlDev))?;
+            domain.allow(Path::new(device), use_device)?;
+        }
+        if plan.has_terminal() {
+            domain.allow(Path::new(mounts::OWN_TERMINAL), use_device)?;
+            domain.allow_file(rustix::io::dup(rustix::stdio::stdin()).step("open the terminal")?, use_device)?;
         }
         for folder in &plan.view.listable {
             domain.allow(folder, AccessFs::ReadDir.into())?;
@@ -61,6 +66,12 @@ pub(crate) fn restrict_keeper(plan: &Plan) -> Result<()> {
     let trees = plan.view.entries.iter().filter(|(_, access)| *access == Access::Write).map(|(path, _)| path.as_path());
     for path in trees.chain(mounts::DEVICES.map(Path::new)).chain([plan.private.as_path()]) {
         domain.allow(path, write)?;
+    }
+    // A command's domain lies within this one, and narrows these to its own terminal.
+    for terminals in
+        [mounts::OWN_TERMINAL, "/dev/pts"].map(Path::new).into_iter().filter(|path| plan.has_commands && path.exists())
+    {
+        domain.allow(terminals, AccessFs::WriteFile.into())?;
     }
     for parent in plan.cgroups.iter().map(|cgroup| cgroup.parent.as_path()).chain(plan.private.parent()) {
         domain.allow(parent, AccessFs::RemoveDir.into())?;

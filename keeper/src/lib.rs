@@ -9,6 +9,7 @@
 mod cell;
 mod cgroup;
 mod checkpoint;
+mod commands;
 mod failure;
 mod guards;
 mod keeper;

@@ -5,6 +5,8 @@ use std::fs::File;
 use std::ops::ControlFlow;
 use std::os::fd::OwnedFd;
 
+use rustix::process::{Pid, PidfdFlags};
+
 use crate::tree::{self, Times};
 use crate::{Limit, Plan, Tier, checkpoint, sys};
 
@@ -20,13 +22,11 @@ pub(crate) struct Member {
     pub was_interrupted: bool,
     pub is_killed: bool,
     pub killed_for: Option<Limit>,
-    /// Held open, so that the Landlock rule on this folder keeps matching.
     _own_proc: Option<File>,
 }
 
 impl Member {
     pub(crate) fn new(plan: &Plan, pid: i32, socket: Option<OwnedFd>) -> Self {
-        let _own_proc = (plan.tier == Tier::Landlock).then(|| File::open(format!("/proc/{pid}")).ok()).flatten();
         Member {
             pid,
             socket,
@@ -35,7 +35,7 @@ impl Member {
             was_interrupted: false,
             is_killed: false,
             killed_for: None,
-            _own_proc,
+            _own_proc: hold_proc(plan, pid),
         }
     }
 
@@ -61,8 +61,7 @@ impl Member {
     }
 
     fn leads(&self, pid: i32) -> bool {
-        rustix::process::getsid(rustix::process::Pid::from_raw(pid))
-            .is_ok_and(|session| session.as_raw_pid() == self.pid)
+        tree::session_of(pid) == Some(self.pid)
     }
 
     /// A script may have named a process that another has reaped, and whose id is now a stranger's.
@@ -78,16 +77,27 @@ impl Member {
 
     /// Kills what it left when it ended, and says whether there was anything. A daemon has left its
     /// process session, and so is known to be its own only if it `was_alone`.
-    pub(crate) fn kill_orphans(&self, was_alone: bool) -> bool {
-        let is_checkpoint =
-            |pid| tree::field(pid, "status", "Name").is_some_and(|name| name.as_bytes() == checkpoint::NAME.to_bytes());
+    pub(crate) fn kill_orphans(&self, was_alone: bool, spared: &[i32]) -> bool {
         let mut found = false;
         tree::walk(tree::own_pid(), |pid, _| {
-            if self.leads(pid) || was_alone && !is_checkpoint(pid) {
+            if self.leads(pid) || was_alone && !spared.contains(&pid) && !is_checkpoint(pid) {
                 found |= sys::kill(pid, libc::SIGKILL).is_ok();
             }
             ControlFlow::Continue(())
         });
         found
     }
+}
+
+pub(crate) fn is_checkpoint(pid: i32) -> bool {
+    tree::field(pid, "status", "Name").is_some_and(|name| name.as_bytes() == checkpoint::NAME.to_bytes())
+}
+
+/// A process's folder in `/proc`, to hold open so that the Landlock rule on it keeps matching.
+pub(crate) fn hold_proc(plan: &Plan, pid: i32) -> Option<File> {
+    (plan.tier == Tier::Landlock).then(|| File::open(format!("/proc/{pid}")).ok())?
+}
+
+pub(crate) fn pidfd_of(pid: i32) -> Option<OwnedFd> {
+    rustix::process::pidfd_open(Pid::from_raw(pid)?, PidfdFlags::empty()).ok()
 }

@@ -15,6 +15,9 @@ use crate::{Access, Plan, sys};
 
 pub(crate) const DEVICES: [&str; 5] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"];
 
+/// It leads only to the terminal that a process controls.
+pub(crate) const OWN_TERMINAL: &str = "/dev/tty";
+
 const DEVICE_LINKS: [(&str, &str); 5] = [
     ("dev/fd", "/proc/self/fd"),
     ("dev/stdin", "/proc/self/fd/0"),
@@ -43,7 +46,7 @@ pub(crate) fn swap_root(plan: &Plan) -> Result<()> {
         .tier_step("attach the new root")?;
 
     let umask = rustix::process::umask(Mode::empty());
-    root.add_system_folders().tier_step("mount /proc and /dev")?;
+    root.add_system_folders(plan.has_commands).tier_step("mount /proc and /dev")?;
     let mut covers = Vec::new();
     for (path, access) in &plan.view.entries {
         covers.extend(root.add_entry(path, *access).step(format_args!("mount {}", path.display()))?);
@@ -104,14 +107,14 @@ pub(crate) fn make_read_only(path: &Path) -> std::io::Result<()> {
 struct Root(OwnedFd);
 
 impl Root {
-    fn add_system_folders(&self) -> std::io::Result<()> {
+    fn add_system_folders(&self, has_commands: bool) -> std::io::Result<()> {
         for (name, mode) in [("dev", 0o755), ("etc", 0o755), ("tmp", 0o1777), ("dev/shm", 0o1777)] {
             rustix::fs::mkdirat(&self.0, name, Mode::from_raw_mode(mode))?;
         }
         for (link, target) in DEVICE_LINKS {
             rustix::fs::symlinkat(target, &self.0, link)?;
         }
-        for device in DEVICES.map(Path::new) {
+        for device in DEVICES.into_iter().chain(has_commands.then_some(OWN_TERMINAL)).map(Path::new) {
             attach(copy_of(device, DEVICE)?, self.mount_point(device, false)?)?;
         }
         let terminals = new_filesystem("devpts", &[("ptmxmode", "666"), ("mode", "620"), ("max", "64")], NO_SUID)?;

@@ -1,14 +1,13 @@
 //! What a keeper does for each of the server's orders.
 
-use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
-use rustix::process::{Pid, PidfdFlags, Resource, Rlimit};
+use rustix::process::{Pid, Resource, Rlimit};
 
 use crate::failure::{Result, Step};
 use crate::keeper::{Exit, Keeper};
-use crate::member::Member;
+use crate::member::{Member, pidfd_of};
 use crate::wire::{self, Ending, Order, Report};
 use crate::{cell, tree};
 
@@ -35,13 +34,8 @@ impl Keeper {
             }
             (Order::Follow { pid: Some(pid), is_fork }, Some(socket), None) => {
                 let is_new = tree::is_beneath(pid, tree::own_pid()) && self.members.iter().all(|old| old.pid != pid);
-                let most = self.plan.limits.tasks;
-                let checked = match is_fork && tree::census(most).1 + TASKS_TO_SPARE > most {
-                    true => Err(format!(
-                        "the cell is at its limit of {most} processes; close a fork, or raise processes in the profile"
-                    )),
-                    false => is_new.then_some(pid).ok_or_else(|| "its interpreter has ended".into()),
-                };
+                let checked = if is_fork { self.check_room(TASKS_TO_SPARE) } else { Ok(()) };
+                let checked = checked.and_then(|()| is_new.then_some(pid).ok_or("its interpreter has ended".into()));
                 self.follow(checked.step("copy the session"), socket);
             }
             (Order::Spawn, Some(socket), None) => {
@@ -56,7 +50,13 @@ impl Keeper {
                     }
                 }
             }
-            (order, _, Some(only)) => return Ok(self.obey(only, order, None)),
+            (Order::Start, Some(socket), _) => self.start_command(socket, fds.collect()),
+            (Order::Renew, Some(socket), None) => {
+                let renewed = fds.next().ok_or("too many files are open").step("read the view");
+                let renewed = renewed.and_then(|file| self.adopt_view(file));
+                let _ = wire::send(socket, &renewed.map_or_else(Report::Failed, |()| Report::Ready), &[]);
+            }
+            (order, _, Some(only)) => return Ok(self.obey(only, order)),
             _ => {}
         }
         Ok(None)
@@ -66,7 +66,7 @@ impl Keeper {
         let member = &mut self.members[index];
         match wire::receive_order(member.socket.as_ref().unwrap_or(&self.server))? {
             Some((Order::Kill, _)) => member.kill(),
-            Some((order, mut fds)) => return Ok(self.obey(index, order, fds.pop())),
+            Some((order, _)) => return Ok(self.obey(index, order)),
             None => {
                 member.kill();
                 // A socket that is never readable, until its end is noticed.
@@ -77,7 +77,7 @@ impl Keeper {
     }
 
     /// The orders that concern one interpreter's run.
-    fn obey(&mut self, index: usize, order: Order, file: Option<OwnedFd>) -> Option<Exit> {
+    fn obey(&mut self, index: usize, order: Order) -> Option<Exit> {
         let member = &mut self.members[index];
         let reply = match order {
             Order::Begin => {
@@ -104,7 +104,7 @@ impl Keeper {
             }
             Order::Resume => {
                 member.earlier = member.descendants();
-                file.map_or(Ok(()), |file| self.adopt_view(file.into())).map_or_else(Report::Failed, |()| Report::Ready)
+                Report::Ready
             }
             Order::Settle { was_stopped } => {
                 if was_stopped {
@@ -121,20 +121,31 @@ impl Keeper {
                 self.members[index].watched_since = None;
                 Report::Settled(self.complete(Ending::default()))
             }
-            Order::Kill | Order::LowerMemory(_) | Order::Follow { .. } | Order::Spawn => return None,
+            Order::Kill | Order::LowerMemory(_) | Order::Follow { .. } | Order::Spawn | Order::Start | Order::Renew => {
+                return None;
+            }
         };
         // If the server has dropped this interpreter, that is noticed next.
         let _ = wire::send(self.members[index].socket.as_ref().unwrap_or(&self.server), &reply, &[]);
         None
     }
 
+    pub(crate) fn check_room(&self, tasks: u64) -> std::result::Result<(), String> {
+        let most = self.plan.limits.tasks;
+        match tree::census(most).1 + tasks > most {
+            true => Err(format!(
+                "the cell is at its limit of {most} processes; end a fork or a process, or raise processes in the profile"
+            )),
+            false => Ok(()),
+        }
+    }
+
     fn follow(&mut self, pid: Result<i32>, socket: OwnedFd) {
         // What copying it ran into is no script's doing.
         self.cgroups.limits_reached();
-        let open = |pid| rustix::process::pidfd_open(Pid::from_raw(pid)?, PidfdFlags::empty()).ok();
         match pid {
             Ok(pid) => {
-                let _ = wire::send(&socket, &Report::Ready, &Vec::from_iter(open(pid).as_ref().map(AsFd::as_fd)));
+                let _ = wire::send(&socket, &Report::Ready, &Vec::from_iter(pidfd_of(pid).as_ref().map(AsFd::as_fd)));
                 self.members.push(Member::new(&self.plan, pid, Some(socket)));
                 self.watchdog.start(&self.plan);
                 self.guards.stir();
@@ -143,10 +154,8 @@ impl Keeper {
         }
     }
 
-    fn adopt_view(&mut self, mut file: File) -> Result<()> {
-        let mut bytes = Vec::new();
-        file.read_to_end(&mut bytes).step("read the view")?;
-        self.plan.view = postcard::from_bytes(&bytes).step("read the view")?;
+    fn adopt_view(&mut self, file: OwnedFd) -> Result<()> {
+        self.plan.view = wire::read_file(file).step("read the view")?;
         self.guards.adopt_view(&self.plan)
     }
 

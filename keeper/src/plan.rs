@@ -1,9 +1,18 @@
 //! What the server hands a keeper: every decision about one cell, already made.
 
 use std::ffi::OsString;
+use std::net::{Ipv4Addr, SocketAddrV4};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
+
+/// Where a cell finds the proxy. The port is above those that the kernel hands out.
+pub const PROXY_ADDRESS: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::LOCALHOST, 61080);
+
+/// The first Landlock ABI that keeps signals and abstract sockets within a domain.
+pub const SCOPE_ABI: u8 = 6;
+/// The first that has a rule for Unix sockets with a path.
+pub const UNIX_SOCKET_ABI: u8 = 9;
 
 /// The entries of a cell's private folder.
 pub mod private {
@@ -16,6 +25,8 @@ pub mod private {
     pub const TMP: &str = "tmp";
     pub const WORKSPACE: &str = "workspace";
     pub const SOCKET: &str = "rpc.sock";
+    /// In the `landlock` tier, what stands behind the proxy's address.
+    pub const PROXY: &str = "proxy.sock";
 
     /// The date that `out` and `workspace` start with, so that one look shows if they were used.
     pub const UNTOUCHED: i64 = 946_684_800;
@@ -53,6 +64,10 @@ pub struct Plan {
     /// Files to create, by their full path in the cell.
     pub files: Vec<(PathBuf, String)>,
     pub listener: Option<Listener>,
+    /// Whether to make a listener for the proxy too.
+    pub has_proxy: bool,
+    /// Whether the server will start commands in it.
+    pub has_commands: bool,
     pub limits: Limits,
     pub cgroups: Vec<Cgroup>,
     /// The allow-list. Left out when the cell inherits it from its template.
@@ -62,6 +77,12 @@ pub struct Plan {
     pub supervised: bool,
     /// The program to start. Left out when the cell is a fork of a warm interpreter.
     pub program: Option<Program>,
+}
+
+impl Plan {
+    pub(crate) fn has_terminal(&self) -> bool {
+        self.program.as_ref().is_some_and(|program| program.has_terminal)
+    }
 }
 
 /// A seccomp program, one BPF instruction in each word.
@@ -85,6 +106,8 @@ pub struct View {
     pub absent: Vec<PathBuf>,
     /// Folders that must be listable for `import` to find the entries in them.
     pub listable: Vec<PathBuf>,
+    /// Whether each writable tree counts as guarded already, so that it can gain exceptions while the cell lives.
+    pub expects_exceptions: bool,
 }
 
 impl View {
@@ -105,7 +128,8 @@ impl View {
     /// Whether `path` lies in a writable tree that has exceptions, which Landlock cannot express.
     pub fn is_guarded(&self, path: &Path) -> bool {
         let mut trees = self.entries.iter().filter(|(tree, access)| *access == Access::Write && path.starts_with(tree));
-        trees.any(|(tree, _)| self.ruled_paths().any(|ruled| ruled != tree && ruled.starts_with(tree)))
+        let has_exception = |tree| self.ruled_paths().any(|ruled| ruled != tree && ruled.starts_with(tree));
+        trees.any(|(tree, _)| self.expects_exceptions || has_exception(tree))
     }
 
     pub fn has_guarded_tree(&self) -> bool {
@@ -178,4 +202,6 @@ pub struct Cgroup {
 pub struct Program {
     pub argv: Vec<OsString>,
     pub env: Vec<(OsString, OsString)>,
+    /// Whether its input is a pseudo-terminal, for it to control.
+    pub has_terminal: bool,
 }

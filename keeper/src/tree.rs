@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::fs;
 use std::ops::ControlFlow;
+use std::path::Path;
 
 use crate::sys;
 
@@ -19,11 +20,22 @@ pub(crate) fn walk(top: i32, mut visit: impl FnMut(i32, u64) -> ControlFlow<()>)
         if pid != top && visit(pid, threads.len() as u64).is_break() {
             return;
         }
-        for thread in threads {
-            let children = fs::read_to_string(thread.join("children")).unwrap_or_default();
-            waiting.extend(children.split_whitespace().filter_map(|child| child.parse::<i32>().ok()));
-        }
+        waiting.extend(threads.iter().flat_map(|thread| children_of_thread(thread)));
     }
+}
+
+/// The keeper's own.
+pub(crate) fn children() -> Vec<i32> {
+    children_of_thread(Path::new("/proc/thread-self"))
+}
+
+fn children_of_thread(thread: &Path) -> Vec<i32> {
+    let children = fs::read_to_string(thread.join("children")).unwrap_or_default();
+    children.split_whitespace().filter_map(|child| child.parse().ok()).collect()
+}
+
+pub(crate) fn session_of(pid: i32) -> Option<i32> {
+    Some(rustix::process::getsid(Some(rustix::process::Pid::from_raw(pid)?)).ok()?.as_raw_pid())
 }
 
 pub(crate) fn beneath(top: i32) -> Vec<i32> {

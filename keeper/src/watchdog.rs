@@ -45,6 +45,13 @@ impl Watchdog {
         self.due = (plan.limits.watched != Watched::default()).then(Instant::now);
     }
 
+    /// As `start`, for a process that has had no time yet to go over a limit.
+    pub(crate) fn stir(&mut self, plan: &Plan) {
+        let earlier = self.due;
+        self.start(plan);
+        self.due = self.due.map(|now| earlier.into_iter().fold(now + SHORTEST_PAUSE, Instant::min));
+    }
+
     /// The limit that the cell is over, if a sample is due.
     pub(crate) fn check(&mut self, plan: &Plan, is_running: bool) -> Option<Limit> {
         let started = Instant::now();

@@ -1,6 +1,7 @@
 //! Messages between the server, a template and a keeper: one packet each, with descriptors.
 
-use std::io::{self, IoSlice, IoSliceMut};
+use std::fs::File;
+use std::io::{self, IoSlice, IoSliceMut, Read};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
@@ -19,7 +20,7 @@ const MAX_PACKET: usize = 16 * 1024;
 /// A larger buffer would cost each waiting process pages of its own.
 const MAX_ORDER: usize = 32;
 
-/// From the server. Closing the socket ends the cell, or the one interpreter whose socket it is.
+/// From the server. Closing the socket ends the cell, or the one interpreter or command whose socket it is.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Order {
     /// A script is about to run. Until then, a forbidden path that appears is the host's own.
@@ -29,6 +30,7 @@ pub enum Order {
     /// Answered by `Waited`.
     Measure,
     /// Ask the interpreter to flush its output and unwind. A session's second one also kills what the run has started.
+    /// A command's processes are sent SIGTERM.
     Interrupt,
     Kill,
     /// To this many bytes. Answered by `Ready` or `Failed`.
@@ -41,7 +43,12 @@ pub enum Order {
     },
     /// Start a new interpreter, and follow it. After that socket come its control and standard descriptors.
     Spawn,
-    /// A session's next script is about to run. May carry a file with a newer view. Answered by `Ready` or `Failed`.
+    /// Start a command. Carries a socket for its orders, on which `Started` or `Failed` answers, then a file with its
+    /// `Program`, the file to put at `CONTROL_FD`, its input and its output. The socket closes with its last process.
+    Start,
+    /// Fit a session's cell to a newer view. Carries a socket, on which `Ready` or `Failed` answers, and a file with the view.
+    Renew,
+    /// A session's next script is about to run. Answered by `Ready`.
     Resume,
     /// A session's script has ended. Answered by `Settled`.
     Settle {
@@ -52,8 +59,10 @@ pub enum Order {
 /// From the keeper.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Report {
-    /// The cell is confined. The first carries its private folder, its workspace and its listener, if any.
+    /// The cell is confined. The first carries its private folder, its workspace and the plan's listeners.
     Ready,
+    /// A command's process id, with a pidfd. `Failed` follows if it cannot be confined or executed.
+    Started(i32),
     Failed(Failure),
     /// The seconds that the run's threads have spent waiting for a processor since `Watch`.
     Waited(f64),
@@ -62,7 +71,8 @@ pub enum Report {
     /// Every process of the cell has been sent SIGKILL at once, so none runs another instruction,
     /// and it made no forbidden path. Otherwise only `Ended` comes.
     Stopped,
-    /// No process of the cell is left, or none of this interpreter's.
+    /// No process of the cell is left, or none of this interpreter's. For a command: its first process has ended,
+    /// and if it was told to stop, so have the others.
     Ended(Ending),
 }
 
@@ -78,6 +88,17 @@ pub struct Ending {
     pub reached: Vec<Limit>,
     /// Where the forbidden paths that the cell made are now, after the keeper has renamed what it could.
     pub quarantined: Vec<PathBuf>,
+    /// Whether a command was still running when it was told to stop.
+    pub was_stopped: bool,
+    /// Whether a command was refused a port, since the tier has no private loopback.
+    pub has_tried_to_listen: bool,
+}
+
+/// What is too large for a packet comes in a file.
+pub(crate) fn read_file<T: DeserializeOwned>(file: OwnedFd) -> io::Result<T> {
+    let mut bytes = Vec::new();
+    File::from(file).read_to_end(&mut bytes)?;
+    postcard::from_bytes(&bytes).map_err(io::Error::other)
 }
 
 pub fn pair() -> io::Result<(OwnedFd, OwnedFd)> {

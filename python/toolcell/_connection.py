@@ -20,7 +20,15 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from toolcell._errors import BusyError, ConnectionLostError, RefusedError, SessionEndedError, ToolcellError
+from toolcell._errors import (
+    BusyError,
+    ConnectionLostError,
+    RefusedError,
+    SessionEndedError,
+    ToolcellError,
+    ToolDenied,
+    ToolError,
+)
 
 if TYPE_CHECKING:
     from toolcell._remote import Remote
@@ -36,7 +44,13 @@ _READS_BY_CALLER = 4
 # How often a caller is asked whether its run should stop.
 _WATCH_SECONDS = 0.02
 _TYPICAL_REPLY = '{"id":1,"result":{"output":"1\\n","value":null,"duration_seconds":0.1,"artifacts":[]}}'
-_REFUSALS = {"busy": BusyError, "gone": SessionEndedError, "not_found": SessionEndedError}
+_REFUSALS = {
+    "busy": BusyError,
+    "gone": SessionEndedError,
+    "not_found": SessionEndedError,
+    "denied": ToolDenied,
+    "tool_failed": ToolError,
+}
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 _decode = json.JSONDecoder().raw_decode
 

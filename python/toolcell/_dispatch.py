@@ -18,8 +18,9 @@ if TYPE_CHECKING:
     import asyncio
     from concurrent.futures import Future
 
-#: Takes a tool's name and arguments. Only True lets the call through.
-Approve = Callable[[str, dict[str, Any]], Union[bool, Awaitable[bool]]]
+#: Takes a tool's name and arguments, and `reasons` if it has such a parameter.
+#: True or "once" lets the call through, and "session" also later ones with the same reasons.
+Approve = Callable[..., Union[bool, str, Awaitable[Union[bool, str]]]]
 
 _NEVER_AWAITABLE = {type(None), bool, int, float, str, list, dict}
 
@@ -111,7 +112,7 @@ class RunCalls:
             if call["method"] == "tool.call":
                 result = self._dispatcher.tools[params["name"]](params["arguments"])
             else:
-                result = self._dispatcher.approve and self._dispatcher.approve(params["name"], params["arguments"])
+                result = self._dispatcher.approve and _ask(self._dispatcher.approve, params)
             if type(result) not in _NEVER_AWAITABLE and inspect.isawaitable(result):
                 self._answer_when_ready(number, result)
                 return
@@ -139,6 +140,11 @@ class RunCalls:
         if self._dispatcher.turns:
             with contextlib.suppress(CancelledError):
                 future.result()
+
+
+def _ask(approve: Approve, params: dict[str, Any]) -> object:
+    wants_reasons = "reasons" in inspect.signature(approve).parameters
+    return approve(params["name"], params["arguments"], **({"reasons": params["reasons"]} if wants_reasons else {}))
 
 
 def _success(number: int, result: object) -> bytes:

@@ -19,3 +19,11 @@ class BusyError(RefusedError):
 
 class SessionEndedError(RefusedError):
     """The session was closed, has expired, or went with its server."""
+
+
+class ToolError(ToolcellError):
+    """A tool that was called directly has failed."""
+
+
+class ToolDenied(ToolError):
+    """The call was not allowed, not approved or not valid, and reached no tool."""

@@ -8,10 +8,11 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from toolcell._connection import Connection, Request, UndeliveredError
+from toolcell._direct import Commands, call_params, result_of_call
 from toolcell._dispatch import Approve, Dispatcher, RunCalls
 from toolcell._errors import RefusedError
 from toolcell._formats import Format, in_format
@@ -80,6 +81,7 @@ class _Base:
         write: Path | Iterable[Path] = (),
         hide: Path | Iterable[Path] = (),
         setenv: Mapping[str, str] | Iterable[str] = (),
+        allow_host: str | Iterable[str] = (),
         transport: Literal["uds", "tcp", "file"] | None = None,
         isolation: Literal["auto", "namespaces", "landlock", "none"] | None = None,
         audit_log: Path | None = None,
@@ -119,6 +121,7 @@ class _Base:
             "read": map(absolute, several(read)),
             "write": map(absolute, several(write)),
             "hide": map(absolute, several(hide)),
+            "allow-host": several(allow_host),
             "max-tool-calls": [max_tool_calls],
             "workspace": [absolute(workspace)],
             "mcp-config": [absolute(mcp_config)],
@@ -186,7 +189,7 @@ class _Base:
         self._finalizer()
 
 
-class Sandbox(_Base):
+class Sandbox(_Base, Commands[dict[str, Any]]):
     """Runs scripts, each in a new confined cell. One serves any number of threads."""
 
     def _started(self) -> None:
@@ -228,6 +231,10 @@ class Sandbox(_Base):
             trace_id=trace_id,
         )
         return result_of(self._request(b"execute", asked, on_event))
+
+    def call(self, name: str, arguments: Mapping[str, Any] | None = None) -> Any:
+        """Call a granted tool in a new cell. Shell state and background processes need a session."""
+        return result_of_call(self._request(b"call", call_params(name, arguments)))
 
     def session(
         self,
@@ -287,7 +294,7 @@ class Sandbox(_Base):
         return self._request(method, asked, on_event, should_stop, link)
 
 
-class AsyncSandbox(_Base):
+class AsyncSandbox(_Base, Commands[Awaitable[dict[str, Any]]]):
     """`Sandbox` for asyncio. Async tools run on the loop that awaits `execute`."""
 
     async def execute(
@@ -316,6 +323,10 @@ class AsyncSandbox(_Base):
             trace_id=trace_id,
         )
         return result_of(await self._request(b"execute", asked, on_event))
+
+    async def call(self, name: str, arguments: Mapping[str, Any] | None = None) -> Any:
+        """As `Sandbox.call`."""
+        return result_of_call(await self._request(b"call", call_params(name, arguments)))
 
     def session(
         self,

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Awaitable, Callable, Generator, Iterable
+import threading
+from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from toolcell._direct import Commands, call_params, result_of_call
 from toolcell._errors import SessionEndedError
 from toolcell._formats import Format, in_format
 from toolcell._params import Files, params, run_params
@@ -15,11 +17,24 @@ if TYPE_CHECKING:
     from toolcell._sandbox import AsyncSandbox, OnEvent, Sandbox
 
 
-class Session:
+class _Heard:
+    """Gives each event once, even to threads that wait together."""
+
+    def __init__(self) -> None:
+        self.number, self._lock = 0, threading.Lock()
+
+    def news_in(self, reply: dict[str, Any]) -> list[dict[str, Any]]:
+        with self._lock:
+            news = [event for event in reply["events"] if event["number"] > self.number]
+            self.number = news[-1]["number"] if news else self.number
+        return news
+
+
+class Session(Commands[dict[str, Any]]):
     """Runs scripts one after another, with variables that last. `Sandbox.session` makes one."""
 
     def __init__(self, box: Sandbox, id: str) -> None:
-        self._box, self.id = box, id
+        self._box, self.id, self._heard = box, id, _Heard()
 
     def execute(
         self,
@@ -39,6 +54,14 @@ class Session:
         """
         asked = run_params(code, timeout, stdin, on_event, session=self.id, allow=allow, files=files, trace_id=trace_id)
         return result_of(self._box._request(b"execute", asked, on_event, should_stop))
+
+    def call(self, name: str, arguments: Mapping[str, Any] | None = None) -> Any:
+        """Call a granted tool. It does not wait for the session's runs."""
+        return result_of_call(self._box._request(b"call", call_params(name, arguments, self.id)))
+
+    def events(self, wait: float = 0) -> list[dict[str, Any]]:
+        """The events of its background processes that it has not given yet. It waits up to `wait` seconds for one."""
+        return self._heard.news_in(self._ask(b"session.events", after=self._heard.number, wait=wait))
 
     def fork(self) -> Session:
         """A second session with the same variables and its own future. It shares the files, limits and grant."""
@@ -73,11 +96,11 @@ class Session:
         return self._box._request(method, params(session=self.id, **given))
 
 
-class AsyncSession:
+class AsyncSession(Commands[Awaitable[dict[str, Any]]]):
     """`Session` for asyncio."""
 
     def __init__(self, box: AsyncSandbox, id: str) -> None:
-        self._box, self.id = box, id
+        self._box, self.id, self._heard = box, id, _Heard()
 
     async def execute(
         self,
@@ -92,6 +115,12 @@ class AsyncSession:
     ) -> Result:
         asked = run_params(code, timeout, stdin, on_event, session=self.id, allow=allow, files=files, trace_id=trace_id)
         return result_of(await self._box._request(b"execute", asked, on_event))
+
+    async def call(self, name: str, arguments: Mapping[str, Any] | None = None) -> Any:
+        return result_of_call(await self._box._request(b"call", call_params(name, arguments, self.id)))
+
+    async def events(self, wait: float = 0) -> list[dict[str, Any]]:
+        return self._heard.news_in(await self._ask(b"session.events", after=self._heard.number, wait=wait))
 
     def fork(self) -> Opening:
         return Opening(self._box, b"session.fork", params(session=self.id))

@@ -1,13 +1,16 @@
 //! A record of every call: allowed, refused, malformed or cut short. It holds no argument or result.
+//! Each decision on a host is recorded here too.
 
 use std::fs::File;
 use std::io::Write;
+use std::net::IpAddr;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Instant, SystemTime};
 
 use serde::Serialize;
+use serde_json::json;
 use serde_json::value::RawValue;
 
 use crate::error::Context;
@@ -30,6 +33,22 @@ impl AuditLog {
     /// Whether the last record was lost. No call is let through until one is written again.
     pub(super) fn is_broken(&self) -> bool {
         self.is_broken.load(Relaxed)
+    }
+
+    /// `tool` is `None` for the proxy. False if the record was lost.
+    pub fn note_host(&self, trace_id: &str, tool: Option<&str>, host: &str, port: u16, opened: &[IpAddr]) -> bool {
+        let outcome = if opened.is_empty() { "denied" } else { "ok" };
+        tracing::info!(target: "toolcell::audit", trace_id, tool, host, port, outcome, addresses = ?opened);
+        self.append(|time| json!({"time": time, "trace_id": trace_id, "tool": tool, "host": host, "port": port, "outcome": outcome, "addresses": opened}));
+        !self.is_broken()
+    }
+
+    /// `record` takes the time.
+    fn append<T: Serialize>(&self, record: impl FnOnce(f64) -> T) {
+        if let Some(mut file) = self.file.as_ref() {
+            let record = record(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64());
+            self.is_broken.store(file.write_all(&codec::to_line(&record, 128)).is_err(), Relaxed);
+        }
     }
 
     pub(super) fn begin<'a>(&'a self, trace_id: &'a str) -> Record<'a> {
@@ -98,9 +117,9 @@ impl Drop for Record<'_> {
     fn drop(&mut self) {
         self.seconds = self.started.elapsed().as_secs_f64();
         tracing::info!(target: "toolcell::audit", trace_id = self.trace_id, tool = self.tool, outcome = self.outcome, reason = self.reason.map(tracing::field::debug), seconds = self.seconds);
-        if let Some(mut file) = self.log.file.as_ref() {
-            self.time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
-            self.log.is_broken.store(file.write_all(&codec::to_line(self, 128)).is_err(), Relaxed);
-        }
+        self.log.append(move |time| {
+            self.time = time;
+            self
+        });
     }
 }

@@ -1,6 +1,7 @@
 //! The one gate that every tool call passes: size, allowlist, budget, schema, approval, call, audit.
 
 mod allowlist;
+mod approval;
 mod arguments;
 mod audit;
 
@@ -11,6 +12,8 @@ use serde_json::value::RawValue;
 use tokio_util::sync::CancellationToken;
 
 pub use self::allowlist::{Allowlist, Narrowing, Source, Tool, is_schema, not_granted};
+use self::approval::Approved;
+pub use self::approval::{Approval, Concern};
 pub use self::audit::AuditLog;
 use self::audit::Record;
 use crate::rpc::Handler;
@@ -32,10 +35,22 @@ pub trait Provider: Send + Sync {
     /// Dropping the future abandons the call.
     fn call<'a>(&'a self, tool: &'a Tool, arguments: &'a RawValue) -> BoxFuture<'a, Outcome>;
 
-    /// Whether a call that needs approval has it. With nobody to ask, no.
-    fn approve<'a>(&'a self, _tool: &'a Tool, _arguments: &'a RawValue) -> BoxFuture<'a, bool> {
-        Box::pin(std::future::ready(false))
+    /// What needs approval in a built-in tool's arguments, or why no approval would do.
+    fn screen<'a>(&'a self, _tool: &'a Tool, _arguments: &'a RawValue) -> BoxFuture<'a, Result<Vec<Concern>, String>> {
+        Box::pin(std::future::ready(Ok(Vec::new())))
     }
+
+    /// With nobody to ask, no.
+    fn approve<'a>(&'a self, _tool: &'a Tool, _arguments: &'a RawValue, _: &'a [Concern]) -> BoxFuture<'a, Approval> {
+        Box::pin(std::future::ready(Approval::No))
+    }
+}
+
+/// What the caller has decided for all of a session's runs.
+#[derive(Default)]
+pub struct Decisions {
+    pub narrowing: Narrowing,
+    approved: Approved,
 }
 
 /// One run's gate.
@@ -45,7 +60,7 @@ pub struct Broker {
     limits: Limits,
     audit: Arc<AuditLog>,
     trace_id: String,
-    narrowing: Arc<Narrowing>,
+    decisions: Arc<Decisions>,
     events: Option<Events>,
     heard: AtomicU64,
     made: AtomicU64,
@@ -68,7 +83,7 @@ impl Broker {
             limits,
             audit,
             trace_id,
-            narrowing: Arc::default(),
+            decisions: Arc::default(),
             events: None,
             heard: 0.into(),
             made: 0.into(),
@@ -78,8 +93,8 @@ impl Broker {
         }
     }
 
-    pub fn narrowed_by(self, narrowing: Arc<Narrowing>) -> Self {
-        Broker { narrowing, ..self }
+    pub fn bound_by(self, decisions: Arc<Decisions>) -> Self {
+        Broker { decisions, ..self }
     }
 
     pub fn reporting_to(self, events: Option<Events>) -> Self {
@@ -117,8 +132,8 @@ impl Broker {
         self.tell(|| Event::ToolCall { call: number, name: name.clone() }).await;
 
         let allowed = || {
-            self.allowlist.get(&call.tool).filter(|_| self.narrowing.admits(&call.tool)).ok_or_else(|| {
-                let names = self.allowlist.summary(&self.narrowing);
+            self.allowlist.get(&call.tool).filter(|_| self.decisions.narrowing.admits(&call.tool)).ok_or_else(|| {
+                let names = self.allowlist.summary(&self.decisions.narrowing);
                 denied(Reason::NotAllowed, format!("{name:?} is not a tool that this run may call. Allowed: {names}"))
             })
         };
@@ -139,9 +154,7 @@ impl Broker {
         };
         checked.map_err(|problem| denied(Reason::Arguments, format!("{name}: {problem}")))?;
         self.check_open()?;
-        if self.allowlist.needs_approval(tool) && !self.provider.approve(tool, call.arguments).await {
-            return Err(denied(Reason::NotApproved, format!("{name} needs approval, and this call was not given it")));
-        }
+        self.seek_approval(tool, call.arguments).await?;
         // Either may have changed while the call waited.
         self.check_open().and_then(|()| allowed())?;
         // Spent only now, so a refused call costs nothing and concurrent ones cannot overdraw.
@@ -156,6 +169,59 @@ impl Broker {
         };
         self.failed.fetch_add(1, Relaxed);
         Err(CallError { denied: false, reason, message })
+    }
+
+    async fn seek_approval(&self, tool: &Tool, arguments: &RawValue) -> Result<(), CallError> {
+        let name = &tool.spec.name;
+        let mut concerns = match tool.source {
+            Source::BuiltIn => {
+                self.provider.screen(tool, arguments).await.map_err(|why| denied(Reason::Blocked, why))?
+            }
+            _ => Vec::new(),
+        };
+        concerns.retain(|concern| !self.decisions.approved.has(concern));
+        let reasons: String = concerns.iter().map(|Concern { rule, reason }| format!("\n{rule}: {reason}")).collect();
+        let of_tool = self.allowlist.needs_approval(tool).then(|| Concern::for_tool(name));
+        concerns.extend(of_tool.filter(|concern| !self.decisions.approved.has(concern)));
+        if concerns.is_empty() {
+            return Ok(());
+        }
+        match self.provider.approve(tool, arguments, &concerns).await {
+            Approval::Once => {}
+            Approval::Session => self.decisions.approved.add(concerns),
+            Approval::No => {
+                let way = if reasons.is_empty() {
+                    ""
+                } else {
+                    "\nterminal.approved in the profile names the rules that need none"
+                };
+                let problem = format!("{name} needs approval, and this call was not given it{reasons}{way}");
+                return Err(denied(Reason::NotApproved, problem));
+            }
+        }
+        Ok(())
+    }
+
+    /// A call that comes from the caller, and not from a script.
+    pub async fn call(&self, tool: &str, arguments: &RawValue) -> Result<Box<RawValue>, CallError> {
+        let line = codec::to_line(&codec::Call { id: 1, tool: tool.into(), arguments }, arguments.get().len());
+        let message = if line.len() > self.limits.message_bytes() { Frame::TooLong } else { Frame::Line }(line.into());
+        self.hear(&message).await.1
+    }
+
+    /// Also returns the call's id.
+    async fn hear(&self, message: &Frame) -> (Option<u64>, Result<Box<RawValue>, CallError>) {
+        let mut record = self.audit.begin(&self.trace_id);
+        let number = self.heard.fetch_add(1, Relaxed) + 1;
+        let was_abandoned = self.abandoned.is_cancelled();
+        let outcome = self.abandoned.run_until_cancelled(self.pass(message, number, &mut record)).await;
+        let id = record.call_id().or_else(|| codec::id_in(message.bytes()));
+        let Some(outcome) = outcome.or_else(|| was_abandoned.then(|| Err(ended()))) else {
+            return (id, Err(CallError { denied: false, ..ended() }));
+        };
+        record.end(outcome.as_deref());
+        self.tell(|| record.as_event(number)).await;
+        (id, outcome)
     }
 
     fn check_open(&self) -> Result<(), CallError> {
@@ -187,17 +253,7 @@ fn ended() -> CallError {
 impl Handler for Broker {
     fn answer(&self, message: Frame) -> BoxFuture<'_, Vec<u8>> {
         Box::pin(async move {
-            let mut record = self.audit.begin(&self.trace_id);
-            let number = self.heard.fetch_add(1, Relaxed) + 1;
-            let was_abandoned = self.abandoned.is_cancelled();
-            let outcome = self.abandoned.run_until_cancelled(self.pass(&message, number, &mut record)).await;
-            let id = record.call_id().or_else(|| codec::id_in(message.bytes()));
-            let Some(outcome) = outcome.or_else(|| was_abandoned.then(|| Err(ended()))) else {
-                return codec::encode(id, Err(&CallError { denied: false, ..ended() }));
-            };
-            record.end(outcome.as_deref());
-            self.tell(|| record.as_event(number)).await;
-            drop(record);
+            let (id, outcome) = self.hear(&message).await;
             codec::encode(id, outcome.as_deref())
         })
     }

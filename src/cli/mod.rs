@@ -18,10 +18,15 @@ use tracing_subscriber::prelude::*;
 
 use crate::engine::{Config, Engine};
 use crate::error::Context;
-use crate::{Error, Result};
+use crate::terminal::rules::Review;
+use crate::tools::web::page::Page;
+use crate::{Error, Result, worker};
 
 /// toolcell itself failed, as opposed to the script.
 const COULD_NOT_RUN: u8 = 125;
+/// The processor time for parsing one command, and one page.
+const REVIEW_SECONDS: u64 = 2;
+const PAGE_SECONDS: u64 = 20;
 
 /// Runs Python scripts in cells that the kernel confines, with checked tool calls
 #[derive(Parser)]
@@ -45,10 +50,26 @@ enum Command {
     Doctor(doctor::Arguments),
     /// Have the Hermes agent's `execute_code` run in toolcell, undo that, or prove that it does
     Hermes(hermes::Arguments),
+    #[command(hide = true, subcommand)]
+    Parse(Parsed),
+}
+
+/// What a worker parses.
+#[derive(Subcommand)]
+enum Parsed {
+    Shell,
+    Page,
 }
 
 pub fn main() -> ExitCode {
     let command = match parse() {
+        Ok(Command::Parse(parsed)) => {
+            let served = match parsed {
+                Parsed::Shell => worker::serve(REVIEW_SECONDS, |command: String| Review::of(&command)),
+                Parsed::Page => worker::serve(PAGE_SECONDS, Page::of),
+            };
+            return served.map_or(COULD_NOT_RUN.into(), |()| ExitCode::SUCCESS);
+        }
         Ok(command) => command,
         Err(error) => {
             let _ = error.print();
@@ -66,6 +87,7 @@ pub fn main() -> ExitCode {
                     Command::Mcp(sandbox) => serve::mcp(*sandbox).await,
                     Command::Hermes(arguments) => hermes::hermes(arguments),
                     Command::Doctor(arguments) => doctor::doctor(arguments).await,
+                    Command::Parse(_) => unreachable!("a worker has no runtime"),
                 }
             });
             // A read of standard input may never return.

@@ -4,13 +4,16 @@ use std::path::PathBuf;
 
 use crate::Result;
 use crate::engine::{Capacity, Config, Isolation, Mode};
+use crate::error::Context;
 use crate::rpc::Transport;
 use crate::runtime::Settings;
 use crate::sandbox::Profile;
+use crate::terminal::Archive;
 
 #[derive(Default, clap::Args)]
 pub struct SandboxOptions {
-    /// Tools to grant: read_file, write_file, patch, search_files, and MCP servers or their tools
+    /// Tools to grant: read_file, write_file, patch, search_files, terminal, process, web_search, web_extract, and
+    /// MCP servers or their tools
     #[arg(long, value_name = "NAMES", value_delimiter = ',')]
     tools: Vec<String>,
     /// Grant the tools of the servers in this `mcpServers` JSON, or with --tools, those that it names
@@ -52,16 +55,19 @@ pub struct SandboxOptions {
     /// Set a variable for scripts, or without a value pass yours on
     #[arg(long, value_name = "NAME[=VALUE]")]
     setenv: Vec<String>,
+    /// Let scripts and commands reach this host through toolcell's proxy. Only an address opens a private one
+    #[arg(long, value_name = "HOST[:PORT]", value_delimiter = ',')]
+    allow_host: Vec<String>,
     /// How tool calls leave the cell
     #[arg(long, value_enum, default_value_t)]
     transport: Transport,
     /// How scripts are confined
     #[arg(long, value_enum, default_value_t)]
     pub isolation: Isolation,
-    /// Append a line of JSON to this file for each tool call
+    /// Append a line of JSON to this file for each tool call, and for each decision on a host
     #[arg(long, value_name = "FILE")]
     audit_log: Option<PathBuf>,
-    /// Where toolcell keeps what it has learnt of interpreters [default: $XDG_STATE_HOME/toolcell]
+    /// Where toolcell keeps its caches, and the logs of background processes [default: $XDG_STATE_HOME/toolcell]
     #[arg(long, value_name = "DIR")]
     state_dir: Option<PathBuf>,
 }
@@ -78,6 +84,10 @@ impl SandboxOptions {
         profile.files.read.extend(self.read);
         profile.files.write.extend(self.write);
         profile.process.env.extend(self.setenv);
+        for host in names(self.allow_host) {
+            profile.network.allow.0.push(host.parse().blame("--allow-host")?);
+        }
+        profile.files.hide.extend(default_state_dir().map(|state| state.join(Archive::FOLDER)));
         // The usual one too, since a later command without the option would trust it.
         profile.files.protect.extend(default_state_dir());
         let state_dir = self.state_dir.or_else(default_state_dir);

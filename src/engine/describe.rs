@@ -47,7 +47,14 @@ impl Engine {
             text += "Its folder is read-only. ";
         }
         if self.policy.tier != Tier::None {
-            text += "It has no network, and the machine's other files are closed to it. ";
+            let hosts: Vec<_> = profile.network.allow.0.iter().map(|host| &*host.text).collect();
+            text += &match hosts.is_empty() {
+                true => "It has no network, and the machine's other files are closed to it. ".into(),
+                false => format!(
+                    "Of the network it reaches only {}, through the proxy in $HTTPS_PROXY. The machine's other files are closed to it. ",
+                    hosts.join(", ")
+                ),
+            };
             for (paths, verb) in [(&profile.files.read, "read"), (&profile.files.write, "write")] {
                 text.extend(paths.iter().map(|path| format!("It may also {verb} {}. ", path.display())));
             }

@@ -1,7 +1,9 @@
 //! A result as text for a model, as the SDK's `Result.for_model` words it.
 
-use super::capture::Capture;
-use super::{RunResult, Variables};
+use serde_json::{Map, Value};
+
+use super::{Called, RunResult, Variables};
+use crate::capture::Capture;
 
 const MAX_BYTES: usize = 50_000;
 /// Room for the note of what was left out.
@@ -38,14 +40,33 @@ impl RunResult {
         let (mut room, count) = (MAX_BYTES - shortest_first.len(), shortest_first.len());
         for (done, section) in shortest_first.into_iter().enumerate() {
             let share = room / (count - done);
-            if section.len() > share {
-                let mut capture = Capture::new(share - MARKER_BYTES);
-                capture.push(section.as_bytes());
-                *section = capture.finish().0;
-            }
+            fit(section, share);
             room -= section.len();
         }
         if sections.is_empty() { "[no output]".into() } else { sections.join("\n") }
+    }
+}
+
+impl Called {
+    /// A command's output stands as it is, after the other keys as JSON.
+    pub fn for_model(&self) -> String {
+        let mut fields: Map<_, _> = serde_json::from_str(self.result.get()).unwrap_or_default();
+        let mut output =
+            if let Some(Value::String(output)) = fields.shift_remove("output") { output } else { String::new() };
+        fields.retain(|_, value| !value.is_null());
+        fields.extend((!self.discarded.is_empty()).then(|| ("discarded".into(), self.discarded.clone().into())));
+        let mut text = spaced(&Value::from(fields).to_string());
+        fit(&mut text, MAX_BYTES - output.len().min(MAX_BYTES / 2) - MARKER_BYTES);
+        fit(&mut output, MAX_BYTES - text.len() - MARKER_BYTES);
+        if output.is_empty() { text } else { format!("{text}\n[output]\n{output}") }
+    }
+}
+
+fn fit(text: &mut String, bytes: usize) {
+    if text.len() > bytes {
+        let mut capture = Capture::new(bytes - MARKER_BYTES);
+        capture.push(text.as_bytes());
+        *text = capture.finish().0;
     }
 }
 

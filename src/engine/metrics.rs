@@ -37,6 +37,11 @@ impl Metrics {
         self.queue_seconds.observe(time.as_secs_f64());
     }
 
+    pub fn called(&self, calls: u64, failures: u64) {
+        self.tool_calls.inc_by(calls);
+        self.tool_failures.inc_by(failures);
+    }
+
     pub fn ran(&self, trace_id: &str, outcome: &Result<RunResult>) {
         let status = outcome.as_ref().map_or("refused", |result| result.status.name());
         self.runs.get_or_create(&[("status", status)]).inc();
@@ -47,8 +52,7 @@ impl Metrics {
         };
         let (seconds, tool_calls) = (result.duration_seconds, result.tool_calls_made);
         self.run_seconds.observe(seconds);
-        self.tool_calls.inc_by(tool_calls);
-        self.tool_failures.inc_by(result.tool_calls_failed);
+        self.called(tool_calls, result.tool_calls_failed);
         self.restores.inc_by((result.variables == Some(Variables::Restored)).into());
         tracing::info!(target: "toolcell::run", trace_id, status, exit_code = result.exit_code, seconds, tool_calls);
     }

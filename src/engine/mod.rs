@@ -1,10 +1,11 @@
 //! From a request to a result. Every door comes here.
 
-pub mod capture;
 mod describe;
+mod direct;
 mod for_model;
 mod leftovers;
 mod metrics;
+mod notices;
 mod output;
 mod queue;
 pub mod report;
@@ -14,6 +15,7 @@ mod run;
 mod session;
 mod session_run;
 mod sessions;
+mod setting;
 mod supervise;
 mod tidy;
 mod verdict;
@@ -23,6 +25,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+pub use self::direct::{Call, Called};
 use self::metrics::Metrics;
 pub use self::output::Streams;
 use self::queue::Turn;
@@ -42,6 +45,7 @@ pub use crate::runtime::source::source_of_text;
 use crate::runtime::{Interpreter, Offer, Runtime, Settings};
 pub use crate::runtime::{Mode, Script};
 use crate::sandbox::{Limits, Machine, Policy, Profile, Tier};
+use crate::terminal::{self, Archive, rules};
 use crate::tools::{Toolbox, mcp};
 use crate::{Error, ErrorKind, Result};
 
@@ -97,6 +101,8 @@ pub struct Engine {
     transport: Transport,
     workspace: Option<PathBuf>,
     audit: Arc<AuditLog>,
+    /// Where background processes are checkpointed.
+    archive: Option<Arc<Path>>,
     metrics: Metrics,
     tidier: Tidier,
 }
@@ -107,6 +113,7 @@ impl Engine {
         let Config { mut profile, isolation, tools, mcp_config, workspace, audit_log, runtime: settings, capacity } =
             config;
         profile.check()?;
+        rules::check_approved(&profile.terminal.approved)?;
         let workspace = workspace.as_deref().map(real_workspace).transpose()?;
         let audit = Arc::new(audit_log.as_deref().map(AuditLog::appending_to).transpose()?.unwrap_or_default());
         // Before the interpreter is probed, since a cgroup can be handed down only while it holds no other process.
@@ -116,6 +123,11 @@ impl Engine {
         mcp::guard(&mut addresses, &mut profile.files, workspace.as_deref())?;
         let toolbox =
             Toolbox::new(&tools, &profile, mcp::Servers::start(addresses, profile.limits.message_bytes()).await?)?;
+        profile.terminal.is_granted = terminal::TOOLS.iter().any(|name| toolbox.grants(name));
+        let archive = settings.state_dir.as_ref().map(|state| state.join(Archive::FOLDER));
+        profile.files.hide.extend(archive.clone());
+        let archive =
+            archive.filter(|folder| profile.terminal.is_granted && Archive::prepare(folder).is_ok()).map(Arc::from);
         let interpreter = Arc::new(Interpreter::find(settings.python.as_deref(), settings.state_dir.as_deref()).await?);
         profile
             .files
@@ -149,6 +161,7 @@ impl Engine {
                         transport: settings.transport,
                         workspace,
                         audit,
+                        archive,
                         metrics: Metrics::new(),
                         tidier: Tidier::default(),
                         vigil: Vigil::new(cores),
@@ -193,14 +206,15 @@ impl Engine {
 
     async fn queue_and_run(&self, ticket: Ticket, request: Request) -> Result<RunResult> {
         let (limits, workspace) = (request.limits(self.limits())?, self.workspace_for(&request.folder)?);
-        let offer = Offer::Script(&request.script, &request.allowlist.stub);
+        let (offer, user) = (Offer::Script(&request.script, &request.allowlist.stub), ticket.user());
         let take =
             async { Result::Ok((self.turn(ticket).await, self.runtime.take(workspace.as_deref(), offer).await?)) };
         let Some(taken) = request.cancel.run_until_cancelled(take).await else {
             return Ok(run::cancelled_before_start(self, request.trace_id));
         };
         let (turn, cell) = taken?;
-        Run::new(self, (request, limits, turn), &cell.enclosure, Arc::default()).once(cell, workspace.is_none()).await
+        let setting = self.setting(&cell.enclosure, limits.memory_mb, user, workspace.as_deref());
+        Run::new(self, (request, limits, turn), setting).once(cell, workspace.is_none()).await
     }
 
     async fn turn(&self, ticket: Ticket) -> Turn {

@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use rustix::buffer::spare_capacity;
 use rustix::fs::Mode;
-use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_util::sync::CancellationToken;
 
-use super::capture::Capture;
+use crate::capture::Capture;
+use crate::environment::Writer;
 use crate::rpc::wakeups;
 use crate::runtime::Enclosure;
 use crate::util::StagedFile;
@@ -20,8 +21,6 @@ const CHUNK_BYTES: usize = 64 << 10;
 const UNWATCHED: Duration = Duration::from_millis(1);
 /// How long after a run's end a reader of events may still take to catch up.
 const READER_PATIENCE: Duration = Duration::from_secs(30);
-
-pub type Writer = Box<dyn AsyncWrite + Send + Unpin>;
 
 pub struct Streams {
     pub stdout: Writer,
@@ -115,9 +114,9 @@ impl Sink<'_> {
         }
     }
 
-    pub fn finish(self) -> Kept {
+    pub fn finish(mut self) -> Kept {
         let (file, note) = self.overflow.and_then(Overflow::finish).unzip();
-        let (text, omitted) = self.capture.finish_noting(note.as_deref().unwrap_or_default());
+        let (text, omitted) = self.capture.text_noting(note.as_deref().unwrap_or_default());
         Kept { text, omitted, file }
     }
 }

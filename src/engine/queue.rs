@@ -177,6 +177,10 @@ pub struct Ticket {
 }
 
 impl Ticket {
+    pub fn user(&self) -> Arc<str> {
+        self.party.user.clone()
+    }
+
     pub async fn turn(self) -> Turn {
         let (waiter, turn) = oneshot::channel();
         self.queue.change(|state| {

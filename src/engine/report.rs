@@ -4,7 +4,7 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt};
 
-use super::capture::Capture;
+use crate::capture::Capture;
 
 const MAX_HEADER_BYTES: u64 = 512;
 /// JSON readers recurse, so a deeper value could break the caller's.

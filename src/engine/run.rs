@@ -8,18 +8,19 @@ use tokio_util::sync::CancellationToken;
 use toolcell_keeper::wire::{Ending, Order};
 use toolcell_keeper::{Access, private};
 
-use super::capture::Capture;
 use super::output::{Kept, Overflow, Sink};
 use super::queue::Turn;
 use super::report::{Report, read_report};
+use super::setting::Setting;
 use super::supervise::{Outcome, Watch};
 use super::verdict::{Stop, verdict};
-use super::{Engine, Request, RunResult, Truncated, leftovers};
-use crate::broker::{Broker, Narrowing};
+use super::{Engine, Request, RunResult, Truncated, leftovers, notices};
+use crate::broker::Broker;
+use crate::capture::Capture;
 use crate::error::Context;
 use crate::runtime::{Cell, Enclosure, Ends, KEEPER_PATIENCE, Keeper, Lease};
 use crate::sandbox::Limits;
-use crate::tools::Router;
+use crate::terminal::{self, Terminal};
 use crate::tools::files::{Workspace, transfer};
 use crate::{Result, Stream};
 
@@ -30,6 +31,7 @@ pub(super) struct Run<'a> {
     pub limits: Limits,
     pub broker: Arc<Broker>,
     pub workspace: Arc<Workspace>,
+    terminal: Option<Arc<Terminal>>,
     turn: Turn,
     started: Instant,
 }
@@ -51,18 +53,10 @@ pub(super) struct Attended {
 }
 
 impl<'a> Run<'a> {
-    pub fn new(
-        engine: &'a Engine,
-        (mut request, limits, turn): (Request, Limits, Turn),
-        cell: &Enclosure,
-        narrowing: Arc<Narrowing>,
-    ) -> Self {
-        let workspace = Arc::new(cell.workspace_for_run());
-        let router = Arc::new(Router { workspace: workspace.clone(), caller: request.caller.take() });
-        let broker =
-            Broker::new(request.allowlist.clone(), router, limits, engine.audit.clone(), request.trace_id.clone());
-        let broker = Arc::new(broker.narrowed_by(narrowing).reporting_to(request.events.clone()));
-        Run { engine, request, limits, broker, workspace, turn, started: Instant::now() }
+    pub fn new(engine: &'a Engine, (mut request, limits, turn): (Request, Limits, Turn), setting: Setting) -> Self {
+        let terminal = setting.terminal.clone();
+        let (broker, workspace) = engine.broker(&mut request, limits, setting, terminal::Manner::Script);
+        Run { engine, request, limits, broker: Arc::new(broker), workspace, terminal, turn, started: Instant::now() }
     }
 
     /// Waits for the script's end, has `conclude` get the keeper's account of it, and collects the output.
@@ -72,7 +66,7 @@ impl<'a> Run<'a> {
         manner: Manner<'_>,
         conclude: impl FnOnce(Outcome) -> F,
     ) -> Attended {
-        let Run { engine, request, limits, broker, workspace, turn, started, .. } = self;
+        let Run { engine, request, limits, broker, workspace, terminal, turn, started } = self;
         let Manner { order, is_final, on_long_run, overflow } = manner;
         let Ends { orders, reports, stdout, stderr, .. } = ends;
         let kept_bytes = (limits.output_kb << 10) as usize;
@@ -120,9 +114,14 @@ impl<'a> Run<'a> {
             ended.cancel();
             (outcome, started.elapsed())
         };
+        let news = terminal.as_ref().map(|terminal| (&terminal.journal, terminal.journal.last_number()));
+        let tell = async {
+            let (journal, place) = news?;
+            notices::forward(journal, place, request.events.as_ref()?, &ended).await
+        };
         engine.vigil.keep_for_a_script(&engine.queue);
-        let ((outcome, duration), (), ()) =
-            tokio::join!(biased; supervise, copy(&*stdout, &mut output), copy(&*stderr, &mut errors));
+        let ((outcome, duration), (), (), _) =
+            tokio::join!(biased; supervise, copy(&*stdout, &mut output), copy(&*stderr, &mut errors), tell);
         engine.vigil.end();
         Attended { outcome, duration, output: [output.finish(), errors.finish()] }
     }
@@ -161,7 +160,7 @@ impl<'a> Run<'a> {
     pub async fn once(mut self, mut cell: Lease, is_throw_away: bool) -> Result<RunResult> {
         transfer::put(&self.workspace, std::mem::take(&mut self.request.files), is_throw_away).await?;
         if self.limits.memory_mb < self.engine.limits().memory_mb {
-            cell.enclosure.keeper.ask(Order::LowerMemory(self.limits.memory_mb << 20), &[]).await?;
+            cell.enclosure.keeper.ask(Order::LowerMemory(self.limits.memory_mb << 20)).await?;
         }
         self.started = Instant::now();
         let Request { script, allowlist, .. } = &self.request;
@@ -172,7 +171,11 @@ impl<'a> Run<'a> {
         // waiting for its process to exit.
         let manner =
             Manner { order: &[], is_final: |report| report.usage.is_some(), on_long_run: &|| {}, overflow: None };
+        let terminal = self.terminal.clone();
         let conclude = async |outcome: Outcome| {
+            if let Some(terminal) = terminal {
+                terminal.close().await;
+            }
             let usage = outcome.report.as_ref().and_then(|report| report.usage).filter(|_| outcome.ending.is_none());
             let Some((cpu_seconds, peak_memory_kb)) = usage else { return outcome };
             let mut ending = Ending { cpu_seconds, peak_memory_kb, ..Ending::default() };

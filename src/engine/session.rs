@@ -11,11 +11,13 @@ use tokio_util::sync::CancellationToken;
 use toolcell_keeper::private;
 
 use super::queue::Ticket;
+use super::setting::Setting;
 use super::{Engine, Folder, Owner, leftovers};
-use crate::broker::{Allowlist, Narrowing, Source, not_granted};
+use crate::broker::{Allowlist, Decisions, Source, not_granted};
 use crate::error::Context;
 use crate::runtime::{Enclosure, Member, Offer, RESULT_HEAD_START};
 use crate::sandbox::Limits;
+use crate::terminal::Terminal;
 use crate::tools::Toolbox;
 use crate::tools::files::transfer::{self, Files};
 use crate::util::random_hex;
@@ -46,7 +48,7 @@ pub(super) struct Family {
     pub cell: Enclosure,
     pub is_throw_away: bool,
     pub checkpoints: bool,
-    pub narrowing: Arc<Narrowing>,
+    pub decisions: Arc<Decisions>,
     allowlist: Mutex<Arc<Allowlist>>,
     toolbox: Arc<Toolbox>,
     /// Whether a run has brought tools of its own.
@@ -67,12 +69,26 @@ pub struct Session {
     pub(super) out: String,
     /// Its runs and forks take turns at this. `None` once it has ended.
     member: tokio::sync::Mutex<Option<Member>>,
-    pub(super) last_used: Mutex<Instant>,
+    pub(super) terminal: Option<Arc<Terminal>>,
+    /// The number of the last notice that `unheard_notices` has given.
+    pub(super) heard: Mutex<u64>,
+    last_used: Mutex<Instant>,
+    /// The requests in progress that do not hold `member`.
+    users: AtomicUsize,
     is_used: Notify,
     was_last: AtomicBool,
     /// Its place in the table, or why it has ended.
     standing: Mutex<Result<OwnedSemaphorePermit>>,
     pub(super) ended: CancellationToken,
+}
+
+pub(super) struct InUse<'a>(&'a Session);
+
+impl Drop for InUse<'_> {
+    fn drop(&mut self) {
+        self.0.users.fetch_sub(1, Relaxed);
+        self.0.touch();
+    }
 }
 
 impl Engine {
@@ -89,19 +105,20 @@ impl Engine {
         }
         transfer::check_names("files", files.iter().map(|(name, _)| name.as_str()))?;
         let (place, workspace) = (self.sessions.reserve()?, self.workspace_for(&folder)?);
-        let _turn = ticket.turn().await;
+        let (user, _turn) = (ticket.user(), ticket.turn().await);
         let (cell, member) =
             Member::first(self.runtime.take(workspace.as_deref(), Offer::Session).await?.keep()).await?;
         transfer::put(&cell.workspace, files, workspace.is_none()).await?;
-        let narrowing = Arc::<Narrowing>::default();
+        let Setting { terminal, decisions, .. } =
+            self.setting(&cell, self.limits().memory_mb, user, workspace.as_deref());
         if is_narrowed {
-            narrowing.narrow(&allowlist.names().map(Into::into).collect::<Vec<_>>());
+            decisions.narrowing.narrow(&allowlist.names().map(Into::into).collect::<Vec<_>>());
         }
         let family = Family {
             cell,
             is_throw_away: workspace.is_none(),
             checkpoints: checkpoints && self.policy.allows_checkpoints(),
-            narrowing,
+            decisions,
             allowlist: Mutex::new(allowlist),
             toolbox,
             source,
@@ -110,7 +127,7 @@ impl Engine {
             last_number: 0.into(),
             open: 0.into(),
         };
-        Ok(Session::start(self.clone(), owner, Arc::new(family), private::OUT.into(), (member, place)))
+        Ok(Session::start(self.clone(), owner, Arc::new(family), private::OUT.into(), (member, terminal, place)))
     }
 }
 
@@ -120,7 +137,7 @@ impl Session {
         owner: Owner,
         family: Arc<Family>,
         out: String,
-        (member, place): (Member, OwnedSemaphorePermit),
+        (member, terminal, place): (Member, Option<Arc<Terminal>>, OwnedSemaphorePermit),
     ) -> Arc<Session> {
         family.open.fetch_add(1, Relaxed);
         let session = Arc::new(Session {
@@ -130,7 +147,10 @@ impl Session {
             family,
             out,
             member: Some(member).into(),
+            terminal,
+            heard: Mutex::new(0),
             last_used: Mutex::new(Instant::now()),
+            users: 0.into(),
             is_used: Notify::new(),
             was_last: false.into(),
             standing: Mutex::new(Ok(place)),
@@ -153,12 +173,12 @@ impl Session {
 
     /// It follows the services' changing tools. What it was narrowed to still holds.
     pub fn allowlist(&self) -> Result<Arc<Allowlist>> {
-        let Family { toolbox, narrowing, allowlist, .. } = &*self.family;
+        let Family { toolbox, decisions, allowlist, .. } = &*self.family;
         let mut allowlist = allowlist.lock();
         if allowlist.version != toolbox.servers.version() {
             let own = allowlist.tools().iter().filter(|tool| matches!(tool.source, Source::Caller));
             let newer = toolbox.allowlist(&own.cloned().collect::<Vec<_>>(), None, self.source())?;
-            *allowlist = Arc::new(newer).filtered(|name| narrowing.admits(name))?;
+            *allowlist = Arc::new(newer).filtered(|name| decisions.narrowing.admits(name))?;
         }
         Ok(allowlist.clone())
     }
@@ -166,7 +186,7 @@ impl Session {
     /// Takes away every tool but these, from its forks and from its runs in progress too.
     pub fn narrow(&self, allow: &[String]) -> Result<()> {
         let mut allowlist = self.family.allowlist.lock();
-        let Family { narrowing, has_other_tools, .. } = &*self.family;
+        let (narrowing, has_other_tools) = (&self.family.decisions.narrowing, &self.family.has_other_tools);
         let may_be_granted =
             |name: &str| allowlist.get(name).is_some() || has_other_tools.load(Relaxed) && narrowing.admits(name);
         if let Some(name) = allow.iter().find(|name| !may_be_granted(name)) {
@@ -188,7 +208,15 @@ impl Session {
         let forked = member.wake_checkpoint(&self.family.cell, true).await;
         self.rest();
         let out = format!("{}-{}", private::OUT, self.family.last_number.fetch_add(1, Relaxed) + 1);
-        Ok(Session::start(self.engine.clone(), self.owner.clone(), self.family.clone(), out, (forked?, place)))
+        let environment = || self.family.cell.environment(self.engine.limits().memory_mb);
+        let terminal = self.terminal.as_ref().map(|terminal| terminal.fork(environment()));
+        Ok(Session::start(
+            self.engine.clone(),
+            self.owner.clone(),
+            self.family.clone(),
+            out,
+            (forked?, terminal, place),
+        ))
     }
 
     /// Starts again in a new interpreter, with the same files.
@@ -243,6 +271,9 @@ impl Session {
     async fn stays_unused(&self, used: Instant, time: Duration) -> Option<MutexGuard<'_, Option<Member>>> {
         tokio::time::sleep_until(used + time).await;
         let slot = self.member.lock().await;
+        if self.users.load(Relaxed) > 0 {
+            self.touch();
+        }
         (*self.last_used.lock() == used).then_some(slot)
     }
 
@@ -263,6 +294,9 @@ impl Session {
     }
 
     async fn release(&self) -> Vec<String> {
+        if let Some(terminal) = &self.terminal {
+            terminal.close().await;
+        }
         let Some(member) = self.member.lock().await.take() else { return Vec::new() };
         let Family { cell, is_throw_away, .. } = &*self.family;
         let is_last = self.was_last.load(Relaxed);
@@ -275,6 +309,29 @@ impl Session {
 
     fn check_open(&self) -> Result<()> {
         self.standing.lock().as_ref().map(drop).map_err(Clone::clone)
+    }
+
+    pub(super) fn setting(&self) -> Setting<'_> {
+        Setting { cell: &self.family.cell, terminal: self.terminal.clone(), decisions: self.family.decisions.clone() }
+    }
+
+    /// `work` ends soon after `cancel`.
+    pub(super) async fn cancel_at_its_end<T>(&self, cancel: CancellationToken, work: impl Future<Output = T>) -> T {
+        let mut work = std::pin::pin!(work);
+        tokio::select! { biased; outcome = &mut work => return outcome, () = self.ended.cancelled() => cancel.cancel() }
+        work.await
+    }
+
+    /// Keeps it from expiring.
+    pub(super) fn in_use(&self) -> Result<InUse<'_>> {
+        self.check_open()?;
+        self.users.fetch_add(1, Relaxed);
+        Ok(InUse(self))
+    }
+
+    pub(super) fn touch(&self) {
+        *self.last_used.lock() = Instant::now();
+        self.is_used.notify_waiters();
     }
 
     /// Waits for its earlier requests.
@@ -296,8 +353,7 @@ impl Session {
 
     /// Notes that it was used, and takes its next checkpoint once the answer is on its way.
     pub(super) fn rest(self: &Arc<Self>) {
-        *self.last_used.lock() = Instant::now();
-        self.is_used.notify_waiters();
+        self.touch();
         if self.family.checkpoints {
             let session = self.clone();
             tokio::spawn(async move {

@@ -1,6 +1,5 @@
 //! One run in a session, and the way back to its checkpoint.
 
-use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -28,15 +27,7 @@ impl Session {
     /// Runs a script once the session's earlier ones have ended. The future must be run to its end.
     pub async fn execute(self: &Arc<Self>, ticket: Ticket, request: Request) -> Result<RunResult> {
         let (cancel, trace_id) = (request.cancel.clone(), request.trace_id.clone());
-        let mut run = pin!(self.queue_and_run(ticket, request));
-        let outcome = tokio::select! {
-            biased;
-            outcome = &mut run => outcome,
-            () = self.ended.cancelled() => {
-                cancel.cancel();
-                run.await
-            }
-        };
+        let outcome = self.cancel_at_its_end(cancel, self.queue_and_run(ticket, request)).await;
         self.rest();
         self.engine.metrics.ran(&trace_id, &outcome);
         outcome
@@ -62,7 +53,7 @@ impl Session {
         };
         let outcome = self.run(&mut member, (request, limits, turn)).await;
         // While the lock is held, or a long run could be followed at once by its session's expiry.
-        *self.last_used.lock() = tokio::time::Instant::now();
+        self.touch();
         outcome.map(|mut result| {
             result.stderr.insert_str(0, if was_revived { REVIVED } else { "" });
             result
@@ -71,9 +62,9 @@ impl Session {
 
     async fn run(&self, member: &mut Member, mut asked: (Request, Limits, Turn)) -> Result<RunResult> {
         let (family, cell) = (&*self.family, &self.family.cell);
-        asked.0.allowlist = asked.0.allowlist.filtered(|name| family.narrowing.admits(name))?;
+        asked.0.allowlist = asked.0.allowlist.filtered(|name| family.decisions.narrowing.admits(name))?;
         member.resume(cell, self.workspace()).await.map_err(|error| self.lose(&error.message))?;
-        let mut run = Run::new(&self.engine, asked, cell, family.narrowing.clone());
+        let mut run = Run::new(&self.engine, asked, self.setting());
         transfer::put(&run.workspace, std::mem::take(&mut run.request.files), family.is_throw_away).await?;
         if family.checkpoints && member.has_changed {
             member.take_checkpoint();

@@ -5,10 +5,17 @@ use toolcell_keeper::wire::Ending;
 
 use super::report::{Cause, Report};
 use super::{FailureKind, Status};
-use crate::sandbox::{Limits, Mechanism, Policy};
+use crate::runtime::quarantine_notice;
+use crate::sandbox::{Limits, Mechanism, Policy, Tier};
 
 const TIMEOUT_EXIT_CODE: i32 = 124;
 const INTERRUPTED_EXIT_CODE: i32 = 130;
+/// How Python words a look-up or a connection that had no network to use.
+const UNREACHABLE: [&str; 3] = [
+    "[Errno -2] Name or service not known",
+    "[Errno -3] Temporary failure in name resolution",
+    "[Errno 101] Network is unreachable",
+];
 
 /// Why the server stopped a script.
 #[derive(Clone, Copy)]
@@ -66,18 +73,16 @@ pub fn verdict(
                     FailureKind::Signal,
                     with_detail(format!("script was killed by {}", signal_name(-ending.exit_code))),
                 ),
+                (None, _) if policy.tier != Tier::None && UNREACHABLE.iter().any(|sign| said.contains(sign)) => {
+                    (FailureKind::Exception, with_detail(policy.explain_network().into()))
+                }
                 (None, _) if cause != Cause::None => (FailureKind::Exception, said.into()),
                 (None, code) => (FailureKind::Exit, with_detail(format!("script exited with code {code}"))),
             };
             (Status::Error, if ending.exit_code == 0 { 1 } else { ending.exit_code }, Some(failure))
         }
     };
-    let Some(ending) = ending.filter(|ending| !ending.quarantined.is_empty()) else {
-        return Verdict { status, failure, exit_code };
-    };
-    let moved: Vec<_> = ending.quarantined.iter().map(|path| path.display().to_string()).collect();
-    let notice =
-        format!("a file that the host would run or trust appeared during the run; it is now {}", moved.join(", "));
+    let Some(notice) = ending.and_then(quarantine_notice) else { return Verdict { status, failure, exit_code } };
     match &mut failure {
         Some((_, text)) => *text = format!("{notice}\n{text}"),
         None => return Verdict { status: Status::Error, failure: Some((FailureKind::Limit, notice)), exit_code: 1 },
@@ -100,21 +105,14 @@ fn limit_hit(ending: &Ending, cause: Cause, policy: &Policy, limits: &Limits) ->
     let by_signal = (ending.exit_code == -libc::SIGXFSZ).then_some(Cause::FileSize);
     let cause =
         ending.killed_for.as_ref().map(as_cause).or(named).or(by_signal).or(ending.reached.first().map(as_cause))?;
-    let Limits { memory_mb, processes, file_mb, scratch_mb, open_files, tool_calls, message_mb, .. } = *limits;
+    let Limits { memory_mb, file_mb, open_files, tool_calls, message_mb, .. } = *limits;
     let in_profile =
         |limit: String, key| Some((FailureKind::Limit, format!("{limit}; raise it with {key} in the profile")));
     match cause {
-        Cause::Memory => {
-            let setting = if memory_mb < policy.profile.limits.memory_mb {
-                "the request's memory_mb, up to --memory-mb"
-            } else {
-                "--memory-mb"
-            };
-            Some((FailureKind::Memory, format!("{memory_mb} MiB memory limit; raise it with {setting}")))
-        }
-        Cause::Tasks => in_profile(format!("limit of {processes} processes and threads"), "processes"),
+        Cause::Memory => Some((FailureKind::Memory, policy.explain(Limit::Memory, memory_mb))),
+        Cause::Tasks => Some((FailureKind::Limit, policy.explain(Limit::Tasks, memory_mb))),
         Cause::FileSize => in_profile(format!("{file_mb} MiB file size limit"), "file_mb"),
-        Cause::Scratch => in_profile(format!("{scratch_mb} MiB scratch space limit"), "scratch_mb"),
+        Cause::Scratch => Some((FailureKind::Limit, policy.explain(Limit::Scratch, memory_mb))),
         Cause::OpenFiles => in_profile(format!("limit of {open_files} open files"), "open_files"),
         Cause::ToolCalls => in_profile(format!("limit of {tool_calls} tool calls"), "tool_calls"),
         Cause::MessageSize => in_profile(format!("{message_mb} MiB message size limit"), "message_mb"),

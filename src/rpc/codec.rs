@@ -11,7 +11,7 @@ use std::borrow::Cow;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct Call<'a> {
     pub id: u64,
@@ -38,6 +38,8 @@ pub enum Reason {
     Budget,
     Arguments,
     NotApproved,
+    /// No approval would let it through.
+    Blocked,
     /// The run is over.
     Ended,
     Failed,

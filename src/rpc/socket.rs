@@ -36,28 +36,41 @@ impl Listener {
         Ok(Listener::Tcp(TcpListener::from_std(fd.into())?))
     }
 
-    /// Serves until it is dropped. Connections past `max_connections` wait their turn.
+    /// Serves tool calls until it is dropped.
     pub async fn serve(self, link: Arc<Link>, max_connections: usize) {
+        let converse = |socket| {
+            super::wakeups::split(socket).map(|(reader, writer)| serve_connection(reader, writer, link.clone()))
+        };
+        self.accept_all(max_connections, converse).await;
+    }
+
+    /// Connections past `max_connections` wait their turn. Dropping the future ends them all.
+    pub async fn accept_all<F>(self, max_connections: usize, converse: impl Fn(OwnedFd) -> io::Result<F>)
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
         let mut connections = JoinSet::new();
         loop {
             while connections.try_join_next().is_some() {}
             if connections.len() >= max_connections {
                 connections.join_next().await;
             }
-            if self.accept(&link, &mut connections).await.is_err() {
-                tokio::time::sleep(ACCEPT_RETRY).await;
+            match self.accept().await.and_then(|socket| socket.map(&converse).transpose()) {
+                Ok(conversation) => connections.extend(conversation),
+                Err(_) => tokio::time::sleep(ACCEPT_RETRY).await,
             }
         }
     }
 
-    async fn accept(&self, link: &Arc<Link>, connections: &mut JoinSet<()>) -> io::Result<()> {
-        let socket: OwnedFd = match self {
+    /// `None` for a stranger.
+    async fn accept(&self) -> io::Result<Option<OwnedFd>> {
+        Ok(Some(match self {
             Listener::Unix(listener, keeper) => {
                 let (stream, _) = listener.accept().await?;
                 // On an old kernel the keeper connects for its cell.
                 let is_the_cells = |peer| peer == *keeper || toolcell_keeper::is_beneath(peer, *keeper);
                 if !stream.peer_cred()?.pid().is_some_and(is_the_cells) {
-                    return Ok(());
+                    return Ok(None);
                 }
                 stream.into_std()?.into()
             }
@@ -66,10 +79,7 @@ impl Listener {
                 stream.set_nodelay(true)?;
                 stream.into_std()?.into()
             }
-        };
-        let (reader, writer) = super::wakeups::split(socket)?;
-        connections.spawn(serve_connection(reader, writer, link.clone()));
-        Ok(())
+        }))
     }
 }
 

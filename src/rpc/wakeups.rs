@@ -8,12 +8,19 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use tokio::io::AsyncWrite;
+use tokio::net::UnixStream;
 use tokio::net::unix::pipe;
 
 /// Watches a pipe or a socket for input alone.
 pub fn reader(fd: OwnedFd) -> io::Result<pipe::Receiver> {
     rustix::io::ioctl_fionbio(&fd, true)?;
     pipe::Receiver::from_owned_fd_unchecked(fd)
+}
+
+/// Watches a socket of any family, in both directions.
+pub fn pollable(fd: OwnedFd) -> io::Result<UnixStream> {
+    rustix::io::ioctl_fionbio(&fd, true)?;
+    UnixStream::from_std(fd.into())
 }
 
 pub fn split(socket: OwnedFd) -> io::Result<(pipe::Receiver, Writer)> {

@@ -3,7 +3,7 @@
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -21,14 +21,15 @@ use super::marshal::Marshal;
 use super::source::{may_end_in_value, mentions_tools};
 use super::startup::last_words;
 use super::{Ends, Keeper, Mode};
-use crate::Result;
 use crate::broker::Broker;
 use crate::error::Context;
+use crate::network::Proxy;
 use crate::rpc::{self, Link, Seat, Transport, socket};
-use crate::sandbox::Snapshot;
+use crate::sandbox::{Snapshot, Tier};
 use crate::stub::Stub;
 use crate::tools::files::Workspace;
 use crate::util::{memory_file, open_beneath};
+use crate::{Error, Result};
 
 /// Besides one for each process or thread: event loops, and connections that are closing.
 const SPARE_CONNECTIONS: usize = 64;
@@ -66,9 +67,9 @@ pub struct Cell {
 
 /// What all of a cell's interpreters share. Dropping it ends the cell.
 pub struct Enclosure {
-    pub keeper: Keeper,
+    pub keeper: Arc<Keeper>,
     pub workspace: Workspace,
-    pub private: OwnedFd,
+    pub private: Arc<OwnedFd>,
     /// As a script sees it.
     pub private_path: PathBuf,
     /// The view that it was built with.
@@ -78,7 +79,9 @@ pub struct Enclosure {
     pub(super) address: OsString,
     pub(super) link: Arc<Link>,
     pub(super) factory: Arc<Factory>,
+    pub proxy: Option<Arc<Proxy>>,
     transport: Option<AbortOnDropHandle<()>>,
+    _proxying: Option<AbortOnDropHandle<()>>,
 }
 
 impl Cell {
@@ -119,6 +122,8 @@ impl Cell {
 
         let mut handles = keeper.ready().await?.into_iter();
         let (private, root) = handles.next().zip(handles.next()).ok_or("too many files are open").context(WHAT)?;
+        let for_proxy = plan.has_proxy.then(|| handles.next_back()).flatten();
+        let (proxy, _proxying) = for_proxy.map(|fd| start_proxy(policy.tier, fd)).transpose().context(WHAT)?.unzip();
         let limits = &policy.profile.limits;
         let link = Link::new(limits.message_bytes(), limits.max_concurrency as usize);
         let (address, listener) =
@@ -128,8 +133,21 @@ impl Cell {
             .map(|listener| AbortOnDropHandle::new(tokio::spawn(listener.serve(link.clone(), max_connections))));
         let workspace = Workspace::new(root, plan.workspace, view.clone(), &policy.profile);
         let (seat, private_path, snapshot) = (link.new_seat(), plan.private, Mutex::new(snapshot));
-        let enclosure =
-            Enclosure { keeper, workspace, private, private_path, view, snapshot, address, link, factory, transport };
+        let (keeper, private) = (Arc::new(keeper), Arc::new(private));
+        let enclosure = Enclosure {
+            keeper,
+            workspace,
+            private,
+            private_path,
+            view,
+            snapshot,
+            address,
+            link,
+            factory,
+            proxy,
+            transport,
+            _proxying,
+        };
 
         let setup = enclosure.factory.setup_message(&enclosure, seat.token(), will_wait);
         let Ends { orders, reports, stdout, stderr, .. } = &mut ends;
@@ -205,6 +223,30 @@ impl Enclosure {
         self.workspace.seen_through(self.snapshot.lock().view.clone())
     }
 
+    /// Brings a session's guards up to date with the host's files. `workspace` is `None` if it is a throw-away one.
+    pub async fn renew_guards(&self, workspace: Option<&Path>) -> Result<()> {
+        const WHAT: &str = "write the view";
+        let is_current = |snapshot: &Snapshot| snapshot.cells_are_current() && snapshot.search_is_current();
+        if is_current(&self.snapshot.lock()) {
+            return Ok(());
+        }
+        let Factory { policy, interpreter, .. } = &*self.factory;
+        let newer = policy.snapshot(&interpreter.folders, workspace)?;
+        let gains_guards = |(path, _): &&(PathBuf, _)| newer.view.is_guarded(path) && !self.view.is_guarded(path);
+        if policy.tier == Tier::Landlock
+            && let Some((path, _)) = newer.view.entries.iter().find(gains_guards)
+        {
+            return Err(Error::unavailable(format_args!(
+                "{} now holds a repository or another protected file, which the landlock tier can guard only in a new session",
+                path.display()
+            )));
+        }
+        let view = memory_file("view", &postcard::to_allocvec(&*newer.view).context(WHAT)?).context(WHAT)?;
+        self.keeper.open(Order::Renew, &[view.as_fd()]).await?.ready().await?;
+        *self.snapshot.lock() = newer;
+        Ok(())
+    }
+
     /// Whether there are paths that a script may not make.
     pub fn has_forbidden_paths(&self) -> bool {
         self.snapshot.lock().view.has_exceptions()
@@ -225,6 +267,12 @@ impl Enclosure {
         }
         Ok(())
     }
+}
+
+fn start_proxy(tier: Tier, fd: OwnedFd) -> io::Result<(Arc<Proxy>, AbortOnDropHandle<()>)> {
+    let listener = if tier == Tier::Namespaces { socket::Listener::tcp(fd) } else { socket::Listener::unix(fd) }?;
+    let proxy = Arc::<Proxy>::default();
+    Ok((proxy.clone(), AbortOnDropHandle::new(tokio::spawn(proxy.serve(listener)))))
 }
 
 /// The address that the script's stub uses, and the listener behind it, if that is a socket.

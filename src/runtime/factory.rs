@@ -5,8 +5,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use tokio_util::task::TaskTracker;
-use toolcell_keeper::{Listener, Plan, Program, Tier, View, private};
+use toolcell_keeper::{Listener, PROXY_ADDRESS, Plan, Program, Tier, View, private};
 
+use super::commands::GIT_CONFIG;
 use super::interpreter::{self, BOOT, CLIENT_MODULES, Interpreter};
 use super::marshal::Marshal;
 use super::template::Template;
@@ -53,6 +54,7 @@ impl Factory {
         let mut plan = self.policy.plan(view, workspace, listener)?;
         let library = plan.private.join(private::LIB);
         plan.files.extend(CLIENT_MODULES.map(|(name, source)| (library.join(format!("{name}.py")), source.into())));
+        plan.files.extend(plan.has_commands.then(|| (library.join(GIT_CONFIG.0), GIT_CONFIG.1.into())));
         if self.template.is_none() {
             let boot = library.join("_toolcell_boot.py");
             plan.files.push((boot.clone(), BOOT.into()));
@@ -61,18 +63,26 @@ impl Factory {
             let mut environment = self.interpreter.environment(&self.policy);
             environment.extend(self.private_variables(&plan.private, view));
             environment.remove(OsStr::new("PYTHONPATH"));
-            plan.program = Some(Program { argv, env: environment.into_iter().collect() });
+            plan.program = Some(Program { argv, env: environment.into_iter().collect(), has_terminal: false });
             plan.base_filter = self.policy.allow_list();
         }
         Ok(plan)
     }
 
-    fn private_variables(&self, private: &Path, view: &View) -> interpreter::Environment {
+    pub fn private_variables(&self, private: &Path, view: &View) -> interpreter::Environment {
         let has_own_tmp = self.policy.tier == Tier::Namespaces && view.access(Path::new("/tmp")).is_none();
         let mut variables = interpreter::folder_variables(
             private,
             if has_own_tmp { "/tmp".into() } else { private.join(private::TMP) },
         );
+        if self.policy.has_proxy() {
+            let (proxy, direct) =
+                (format!("http://{PROXY_ADDRESS}"), self.policy.profile.network.allow.own_loopback().join(","));
+            for (name, value) in [("http_proxy", &proxy), ("https_proxy", &proxy), ("no_proxy", &direct)] {
+                variables.extend([name.into(), name.to_uppercase()].map(|name: String| (name.into(), value.into())));
+            }
+            variables.insert("NODE_USE_ENV_PROXY".into(), "1".into());
+        }
         variables.extend(interpreter::profile_variables(&self.policy));
         variables
     }

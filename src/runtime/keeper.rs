@@ -9,8 +9,8 @@ use tokio::net::UnixStream;
 use tokio_util::task::TaskTracker;
 use toolcell_keeper::wire::{self, Ending, Order, Report};
 
-use super::startup::pollable;
 use crate::error::Context;
+use crate::rpc::wakeups::pollable;
 use crate::{Error, Result};
 
 const READY_PATIENCE: Duration = Duration::from_secs(30);
@@ -18,7 +18,7 @@ const READY_PATIENCE: Duration = Duration::from_secs(30);
 pub const KEEPER_PATIENCE: Duration = Duration::from_secs(10);
 
 /// The socket to a cell's keeper. Closing it ends the cell, and so does the server's death.
-/// A session's interpreter has one of its own, which ends only that.
+/// A session's interpreter has one of its own, which ends only that, and so has a command.
 pub struct Keeper {
     socket: Option<UnixStream>,
     /// Set if the server forked it, and so must reap it.
@@ -39,33 +39,50 @@ impl Keeper {
         wire::send(self.socket(), &order, &[])
     }
 
-    /// Gives an order that starts to follow an interpreter, and returns the socket for that one.
-    pub(super) async fn follow(&self, order: Order, fds: &[BorrowedFd<'_>]) -> Result<(Keeper, Option<OwnedFd>)> {
+    /// Gives an order that is answered on a socket of its own, and returns that.
+    pub(super) async fn open(&self, order: Order, fds: &[BorrowedFd<'_>]) -> Result<Keeper> {
         const WHAT: &str = "reach the cell's keeper";
         let (ours, theirs) = wire::pair().context(WHAT)?;
         let fds = [&[theirs.as_fd()], fds].concat();
         self.socket().async_io(Interest::WRITABLE, || wire::send(self.socket(), &order, &fds)).await.context(WHAT)?;
-        drop(theirs);
-        let keeper = Keeper::new(ours, self.tasks.clone()).context(WHAT)?;
+        Keeper::new(ours, self.tasks.clone()).context(WHAT)
+    }
+
+    /// Gives an order that starts to follow an interpreter. Returns the socket for that one, and its pidfd.
+    pub(super) async fn follow(&self, order: Order, fds: &[BorrowedFd<'_>]) -> Result<(Keeper, Option<OwnedFd>)> {
+        let keeper = self.open(order, fds).await?;
         let pidfd = keeper.ready().await?.pop();
         Ok((keeper, pidfd))
     }
 
     /// Gives an order that `Ready` answers.
-    pub async fn ask(&self, order: Order, fds: &[BorrowedFd<'_>]) -> Result<()> {
-        wire::send(self.socket(), &order, fds).context("reach the cell's keeper")?;
+    pub async fn ask(&self, order: Order) -> Result<()> {
+        self.order(order).context("reach the cell's keeper")?;
         self.ready().await.map(drop)
     }
 
     pub(super) async fn ready(&self) -> Result<Vec<OwnedFd>> {
-        match tokio::time::timeout(READY_PATIENCE, receive(self.socket()))
+        self.answer(|report, handles| matches!(report, Report::Ready).then_some(handles)).await
+    }
+
+    /// A command's process id and pidfd.
+    pub(super) async fn started(&self) -> Result<(i32, Option<OwnedFd>)> {
+        self.answer(|report, mut fds| if let Report::Started(pid) = report { Some((pid, fds.pop())) } else { None })
             .await
-            .context("hear from the cell's keeper")?
-        {
-            Some((Report::Ready, handles)) => Ok(handles),
+    }
+
+    async fn answer<T>(&self, expected: impl FnOnce(Report, Vec<OwnedFd>) -> Option<T>) -> Result<T> {
+        let heard = tokio::time::timeout(READY_PATIENCE, receive(self.socket())).await;
+        match heard.context("hear from the cell's keeper")? {
             Some((Report::Failed(failure), _)) => Err(failure.into()),
-            _ => Err(Error::internal("the cell or its keeper has died")),
+            heard => (heard.and_then(|(report, fds)| expected(report, fds)))
+                .ok_or_else(|| Error::internal("the cell or its keeper has died")),
         }
+    }
+
+    /// Completes when the keeper closes this socket.
+    pub(super) async fn gone(&self) {
+        while self.report().await.is_some() {}
     }
 
     /// Whether it has something to say unasked, which can only be of an end.
@@ -111,6 +128,12 @@ impl Keeper {
             }
         }
     }
+}
+
+pub fn quarantine_notice(ending: &Ending) -> Option<String> {
+    let moved: Vec<_> = ending.quarantined.iter().map(|path| path.display().to_string()).collect();
+    let what = "a file that the host would run or trust appeared during the run";
+    (!moved.is_empty()).then(|| format!("{what}; it is now {}", moved.join(", ")))
 }
 
 async fn receive(socket: &UnixStream) -> Option<(Report, Vec<OwnedFd>)> {

@@ -5,7 +5,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,18 +14,15 @@ use tokio::time::timeout;
 use toolcell_keeper::wire::{self, Order};
 
 use super::ends::read_line;
-use super::factory::Factory;
 use super::marshal::Marshal;
 use super::source::{may_end_in_value, mentions_tools};
-use super::startup::pollable;
 use super::{Cell, Enclosure, Ends, KEEPER_PATIENCE, Keeper, Script};
+use crate::Result;
 use crate::broker::Broker;
 use crate::error::Context;
 use crate::rpc::Seat;
-use crate::sandbox::{Snapshot, Tier};
+use crate::rpc::wakeups::pollable;
 use crate::stub::Stub;
-use crate::util::memory_file;
-use crate::{Error, Result};
 
 const WAKE_PATIENCE: Duration = Duration::from_secs(30);
 /// How long exit handlers and finalisers may take.
@@ -45,14 +42,14 @@ pub struct Member {
     seat: Arc<Seat>,
     /// The stub that it was sent last, with its seat's token.
     stub: Option<Arc<Stub>>,
-    pub process: Process,
+    pub process: Pidfd,
 }
 
-/// An interpreter's pidfd.
-pub struct Process(Option<OwnedFd>);
+/// Of an interpreter or a command.
+pub struct Pidfd(pub(super) Option<OwnedFd>);
 
-impl Process {
-    /// When a cell runs out of memory, the script that is running should pay, and not a checkpoint or an idle fork.
+impl Pidfd {
+    /// When a cell runs out of memory, the script or command that is running should pay, and not a checkpoint or an idle fork.
     pub fn offer_to_oom_killer(&self, is_offered: bool) {
         let adjust = |pidfd: &OwnedFd| {
             let facts = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", pidfd.as_raw_fd())).ok()?;
@@ -92,7 +89,7 @@ impl Member {
     }
 
     fn new((keeper, pidfd): (Keeper, Option<OwnedFd>), ends: Ends, seat: Arc<Seat>) -> Self {
-        let process = Process(pidfd);
+        let process = Pidfd(pidfd);
         Member {
             keeper,
             ends,
@@ -147,28 +144,10 @@ impl Member {
         let _ = rustix::io::write(&self.ends.orders, &order("hibernate", Vec::new()));
     }
 
-    /// Brings the cell's guards up to date with the host's files. `workspace` is `None` if it is a throw-away one.
+    /// Readies its cell and its keeper for a script. `workspace` is `None` if it is a throw-away one.
     pub async fn resume(&self, cell: &Enclosure, workspace: Option<&Path>) -> Result<()> {
-        let is_current = |snapshot: &Snapshot| snapshot.cells_are_current() && snapshot.search_is_current();
-        if is_current(&cell.snapshot.lock()) {
-            return if self.has_company { self.keeper.ask(Order::Resume, &[]).await } else { Ok(()) };
-        }
-        let Factory { policy, interpreter, .. } = &*cell.factory;
-        let newer = policy.snapshot(&interpreter.folders, workspace)?;
-        let gains_guards = |(path, _): &(PathBuf, _)| newer.view.is_guarded(path) && !cell.view.is_guarded(path);
-        if policy.tier == Tier::Landlock
-            && let Some((path, _)) = newer.view.entries.iter().find(|entry| gains_guards(entry))
-        {
-            return Err(Error::unavailable(format_args!(
-                "{} now holds a repository or another protected file, which the landlock tier can guard only in a new session",
-                path.display()
-            )));
-        }
-        let view = memory_file("view", &postcard::to_allocvec(&*newer.view).context("write the view")?)
-            .context("write the view")?;
-        self.keeper.ask(Order::Resume, &[view.as_fd()]).await?;
-        *cell.snapshot.lock() = newer;
-        Ok(())
+        cell.renew_guards(workspace).await?;
+        if self.has_company { self.keeper.ask(Order::Resume).await } else { Ok(()) }
     }
 
     /// Readies the script numbered `number`, and returns the orders that start it. `out` is its folder for artifacts.

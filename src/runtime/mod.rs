@@ -1,6 +1,7 @@
 //! The native runtime: CPython in a cell, forked from a template or started for one run.
 
 mod cell;
+mod commands;
 mod ends;
 mod factory;
 mod interpreter;
@@ -24,7 +25,7 @@ pub use self::cell::{Cell, Enclosure, Offer, Script};
 pub use self::ends::Ends;
 use self::factory::Factory;
 pub use self::interpreter::Interpreter;
-pub use self::keeper::{KEEPER_PATIENCE, Keeper};
+pub use self::keeper::{KEEPER_PATIENCE, Keeper, quarantine_notice};
 pub use self::member::Member;
 use self::pool::Pools;
 pub use self::pool::{Lease, RESULT_HEAD_START};

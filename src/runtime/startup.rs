@@ -5,18 +5,12 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use tokio::io::AsyncReadExt;
-use tokio::net::UnixStream;
 
 use crate::error::Context;
 use crate::rpc::wakeups;
 use crate::{Error, Result};
 
 const START_PATIENCE: Duration = Duration::from_secs(300);
-
-pub(super) fn pollable(fd: OwnedFd) -> io::Result<UnixStream> {
-    rustix::io::ioctl_fionbio(&fd, true)?;
-    UnixStream::from_std(fd.into())
-}
 
 /// A pipe: the server's end, and the end for a cell to write to.
 pub(super) fn output_pipe() -> io::Result<(OwnedFd, OwnedFd)> {

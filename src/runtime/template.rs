@@ -12,8 +12,9 @@ use tokio::net::UnixStream;
 use toolcell_keeper::{CellFds, Tier, wire};
 
 use super::interpreter::{BOOT, Interpreter, folder_variables};
-use super::startup::{last_words, output_pipe, pollable};
+use super::startup::{last_words, output_pipe};
 use crate::error::Context;
+use crate::rpc::wakeups::pollable;
 use crate::sandbox::Policy;
 use crate::stub::Stub;
 use crate::util::memory_file;

@@ -2,6 +2,7 @@
 
 mod cgroups;
 mod git;
+mod hosts;
 mod paths;
 mod policy;
 mod profile;
@@ -11,7 +12,8 @@ mod view;
 pub use self::profile::Files;
 pub use self::view::holds_code;
 pub use cgroups::Cgroups;
+pub use hosts::{Host, Hosts};
 pub use policy::{Machine, Mechanism, Policy};
-pub use profile::{Enforcement, Limits, Profile, WorkspaceAccess};
+pub use profile::{Enforcement, Limits, Profile, SearchProvider, TerminalOptions, WorkspaceAccess};
 pub use toolcell_keeper::Tier;
 pub use view::{InterpreterFolders, Snapshot};

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use parking_lot::Mutex;
-use toolcell_keeper::{Filter, Limits, Listener, Plan, Tier, View, Watched, private};
+use toolcell_keeper::{Filter, Limit, Limits, Listener, Plan, Tier, View, Watched, private};
 
 use super::view::{Grants, InterpreterFolders, PRIVATE, Snapshot, cannot_hide};
 use super::{Cgroups, Enforcement, Profile, WorkspaceAccess, paths, seccomp};
@@ -95,7 +95,7 @@ impl Policy {
             memory,
             tasks,
             scratch,
-            grants: Grants::new(&profile.files)?,
+            grants: Grants::new(&profile.files, profile.terminal.is_granted)?,
             profile,
             machine,
             user_name,
@@ -112,8 +112,41 @@ impl Policy {
         self.memory != Mechanism::Rlimit && self.profile.limits.processes >= 4
     }
 
+    /// Names a limit of a cell that has `memory_mb`, and how to raise it.
+    pub fn explain(&self, limit: Limit, memory_mb: u64) -> String {
+        let super::Limits { processes, scratch_mb, memory_mb: most, .. } = self.profile.limits;
+        let (limit, setting) = match limit {
+            Limit::Memory if memory_mb < most => {
+                (format!("{memory_mb} MiB memory limit"), "the request's memory_mb, up to --memory-mb")
+            }
+            Limit::Memory => (format!("{memory_mb} MiB memory limit"), "--memory-mb"),
+            Limit::Tasks => (format!("limit of {processes} processes and threads"), "processes in the profile"),
+            Limit::Scratch => (format!("{scratch_mb} MiB scratch space limit"), "scratch_mb in the profile"),
+        };
+        format!("{limit}; raise it with {setting}")
+    }
+
     pub fn allow_list(&self) -> Option<Filter> {
-        (self.tier != Tier::None).then(|| seccomp::allow_list(self.tier))
+        (self.tier != Tier::None).then(|| seccomp::allow_list(self.tier, self.has_stand_ins()))
+    }
+
+    /// Without confinement a script reaches the network by itself.
+    pub fn has_proxy(&self) -> bool {
+        self.tier != Tier::None && !self.profile.network.allow.is_empty()
+    }
+
+    pub fn explain_network(&self) -> &'static str {
+        match self.has_proxy() {
+            true => {
+                "the network is reached only through the proxy in $HTTPS_PROXY, for the hosts that --allow-host names"
+            }
+            false => "there is no network here; open a host with --allow-host, or network.allow in the profile",
+        }
+    }
+
+    /// For commands too, so that one that tries to listen can be told why it may not.
+    fn has_stand_ins(&self) -> bool {
+        self.tier == Tier::Landlock && (self.has_proxy() || self.profile.terminal.is_granted)
     }
 
     pub fn snapshot(&self, interpreter: &InterpreterFolders, workspace: Option<&Path>) -> Result<Snapshot> {
@@ -145,6 +178,8 @@ impl Policy {
             single_process: self.memory == Mechanism::Rlimit,
             shares_folders: workspace.is_some() || !files.read.is_empty() || !files.write.is_empty(),
             has_guarded_tree: self.tier == Tier::Landlock && view.has_guarded_tree(),
+            has_commands: self.profile.terminal.is_granted,
+            has_stand_ins: self.has_stand_ins(),
         };
         let (cell_filter, supervised) = (self.tier != Tier::None)
             .then(|| self.cell_filters.lock().entry(needs).or_insert_with(|| seccomp::cell_filter(needs)).clone())
@@ -160,6 +195,8 @@ impl Policy {
             files: self.name_files(view, &private),
             private,
             listener,
+            has_proxy: self.has_proxy(),
+            has_commands: needs.has_commands,
             cgroups: self.machine.cgroups.plan(&name, limits.memory_bytes, limits.tasks),
             limits,
             base_filter: None,

@@ -7,7 +7,7 @@ use std::time::Duration;
 use globset::{Glob, GlobSet, GlobSetBuilder};
 use serde::Deserialize;
 
-use super::paths;
+use super::{Hosts, paths};
 use crate::error::Context;
 use crate::{Error, Result};
 
@@ -23,6 +23,8 @@ pub struct Profile {
     pub tools: Tools,
     pub files: Files,
     pub process: Process,
+    pub network: Network,
+    pub terminal: TerminalOptions,
     pub limits: Limits,
 }
 
@@ -71,6 +73,48 @@ pub struct Process {
 impl Default for Process {
     fn default() -> Self {
         Process { programs: true, env: Vec::new() }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Network {
+    pub allow: Hosts,
+    pub search: SearchProvider,
+    pub search_url: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum SearchProvider {
+    #[default]
+    Auto,
+    Searxng,
+    Brave,
+    Tavily,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct TerminalOptions {
+    pub timeout_seconds: f64,
+    pub max_timeout_seconds: f64,
+    pub watch_seconds: f64,
+    pub approved: Vec<String>,
+    /// Cells prepare for commands only then.
+    #[serde(skip)]
+    pub is_granted: bool,
+}
+
+impl Default for TerminalOptions {
+    fn default() -> Self {
+        TerminalOptions {
+            timeout_seconds: 180.0,
+            max_timeout_seconds: 600.0,
+            watch_seconds: 15.0,
+            approved: Vec::new(),
+            is_granted: false,
+        }
     }
 }
 
@@ -203,6 +247,10 @@ impl Profile {
         {
             return Err(Error::invalid(format_args!("the variable {entry:?} is neither NAME nor NAME=value")));
         }
+        let TerminalOptions { timeout_seconds, max_timeout_seconds, watch_seconds, .. } = self.terminal;
+        Limits::timeout(timeout_seconds).blame("terminal.timeout_seconds")?;
+        Limits::timeout(max_timeout_seconds).blame("terminal.max_timeout_seconds")?;
+        Limits::timeout(watch_seconds).blame("terminal.watch_seconds")?;
         self.limits.check()
     }
 
@@ -245,7 +293,8 @@ mod tests {
                 .lines()
                 .filter(|line| line.len() - line.trim_start().len() == 8
                     && line.contains(": ")
-                    && !line.contains("code_paths"))
+                    && !line.contains("code_paths")
+                    && !line.contains("is_granted"))
                 .count()
         );
     }
@@ -269,6 +318,8 @@ mod tests {
             ("[files]\nwrite = [\"$TOOLCELL_UNSET/x\"]", "not set"),
             ("[files]\nwrite = [\"\"]", "empty"),
             ("[tools]\nallow = [\"[\"]", "tools.allow"),
+            ("[network]\nallow = [\"https://example.com/a\"]", "HOST:PORT"),
+            ("[terminal]\nwatch_seconds = 0", "terminal.watch_seconds"),
             ("[process]\nenv = [\"=1\"]", "NAME=value"),
         ] {
             let message = parse(text).unwrap_err().message;

@@ -14,11 +14,9 @@ use seccompiler::{
 };
 use serde::Deserialize;
 use syscalls::Sysno;
-use toolcell_keeper::{Filter, Tier};
+use toolcell_keeper::{Filter, SCOPE_ABI, Tier, UNIX_SOCKET_ABI};
 
 const TRUNCATE_ABI: u8 = 3;
-const SIGNAL_SCOPE_ABI: u8 = 6;
-const UNIX_SOCKET_ABI: u8 = 9;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -50,9 +48,13 @@ pub struct Needs {
     /// The view has folders of the user's, which may hold the host's sockets.
     pub shares_folders: bool,
     pub has_guarded_tree: bool,
+    /// Each has a Landlock domain of its own, and yet must reach the cell's other processes.
+    pub has_commands: bool,
+    /// In the `landlock` tier, whether the supervisor answers a request for a TCP socket.
+    pub has_stand_ins: bool,
 }
 
-pub fn allow_list(tier: Tier) -> Filter {
+pub fn allow_list(tier: Tier, has_stand_ins: bool) -> Filter {
     let mut rules = Rules::default();
     // Requests to terminals and sockets. Not TIOCSTI, nor any that changes a file's attributes.
     let requests = [
@@ -109,7 +111,16 @@ pub fn allow_list(tier: Tier) -> Filter {
         ];
         rules.deny(EAFNOSUPPORT, "socket", refused);
     } else {
-        rules.deny(EACCES, "socket", [vec![is_not(0, libc::AF_UNIX)]]);
+        if has_stand_ins {
+            // What is left, the cell's filter refers.
+            let other_kinds = (0..16).filter(|kind| *kind != libc::SOCK_STREAM);
+            let other_kinds = other_kinds.map(|kind| vec![is(0, libc::AF_INET), masked(1, 0xf, kind)]);
+            rules.deny(EACCES, "socket", other_kinds.chain([vec![is_not(0, libc::AF_UNIX), is_not(0, libc::AF_INET)]]));
+            // Clients set these on what they take for a TCP socket.
+            rules.deny(0, "setsockopt", [libc::IPPROTO_IP, libc::IPPROTO_TCP].map(|level| vec![is(1, level)]));
+        } else {
+            rules.deny(EACCES, "socket", [vec![is_not(0, libc::AF_UNIX)]]);
+        }
         // Landlock does not cover these, so they would reach any file that the user owns.
         let attributes = "getxattr lgetxattr fgetxattr listxattr llistxattr flistxattr setxattr lsetxattr fsetxattr \
                           removexattr lremovexattr fremovexattr";
@@ -157,6 +168,13 @@ pub fn cell_filter(needs: Needs) -> (Filter, bool) {
         rules.deny(EACCES, "socket socketpair", datagrams);
         rules.refer("connect", ALWAYS);
     }
+    if needs.has_stand_ins {
+        rules.refer("socket", [vec![is_not(0, libc::AF_UNIX)]]);
+        rules.refer("connect", ALWAYS);
+    }
+    if needs.has_commands {
+        rules.refer(if needs.landlock_abi >= SCOPE_ABI { "connect kill" } else { "kill" }, ALWAYS);
+    }
     match needs.tier {
         Tier::Landlock => close_landlock_gaps(&mut rules, needs),
         // The keeper is process 1, and has the same user id.
@@ -179,7 +197,7 @@ fn close_landlock_gaps(rules: &mut Rules, needs: Needs) {
         rules.deny(EACCES, "open", truncates_unwritten(1));
         rules.deny(EACCES, "openat", truncates_unwritten(2));
     }
-    if needs.landlock_abi < SIGNAL_SCOPE_ABI {
+    if needs.landlock_abi < SCOPE_ABI {
         rules.deny(EPERM, "fcntl", [vec![is(1, libc::F_SETOWN)], vec![is(1, F_SETOWN_EX)]]);
         rules.deny(ENOSYS, "pidfd_send_signal", ALWAYS);
         rules.refer("kill tkill tgkill rt_sigqueueinfo rt_tgsigqueueinfo", ALWAYS);
@@ -360,7 +378,7 @@ mod tests {
         const X86_64: u32 = 0xc000_003e;
         const I386: u32 = 0x4000_0003;
         const X32_BIT: u32 = 0x4000_0000;
-        let (filter, refused) = (allow_list(Tier::Namespaces), libc::SECCOMP_RET_ERRNO | ENOSYS as u32);
+        let (filter, refused) = (allow_list(Tier::Namespaces, false), libc::SECCOMP_RET_ERRNO | ENOSYS as u32);
         let listed: Vec<_> = TABLE.script.iter().chain(&TABLE.keeper).flat_map(|group| numbers(&group.calls)).collect();
         for number in 0..1024 {
             assert_eq!(evaluate(&filter, X86_64, number) != refused, listed.contains(&number.into()), "{number}");

@@ -55,10 +55,12 @@ pub struct Grants {
     protect: Vec<PathBuf>,
     code_paths: Vec<PathBuf>,
     workspace: Access,
+    /// Commands make repositories all the time.
+    expects_repositories: bool,
 }
 
 impl Grants {
-    pub fn new(files: &Files) -> Result<Self> {
+    pub fn new(files: &Files, expects_repositories: bool) -> Result<Self> {
         let mut opened = Vec::new();
         for (paths, access, verb) in [(&files.read, Access::Read, "read"), (&files.write, Access::Write, "write")] {
             for path in paths {
@@ -82,6 +84,7 @@ impl Grants {
             protect: with_shipped(&HOST_FILES.protect, &files.protect),
             code_paths: files.code_paths.clone(),
             workspace: if files.workspace == WorkspaceAccess::ReadOnly { Access::Read } else { Access::Write },
+            expects_repositories,
         })
     }
 
@@ -133,7 +136,7 @@ impl Grants {
             }
         }
         let awaited = std::mem::take(&mut builder.awaited);
-        let view = builder.finish();
+        let view = View { expects_exceptions: self.expects_repositories && tier == Tier::Landlock, ..builder.finish() };
         if let (Tier::Landlock, Some((hidden, _))) =
             (tier, view.entries.iter().find(|(_, access)| *access == Access::Hidden))
         {
@@ -363,6 +366,6 @@ impl Builder {
                 self.entries.insert(above.into(), Access::Write);
             }
         }
-        View { entries: self.entries.into_iter().collect(), links, absent, listable: self.listable }
+        View { entries: self.entries.into_iter().collect(), links, absent, listable: self.listable, ..View::default() }
     }
 }

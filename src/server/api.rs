@@ -2,22 +2,27 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
+use tokio_util::sync::CancellationToken;
 use utoipa::ToSchema;
 
 use super::grants::Grants;
-use crate::engine::{Folder, Owner, Request, Script, Session, SessionOptions, source_of_text};
+use super::job::Job;
+use crate::engine::{Call, Folder, Owner, Request, Script, Session, SessionOptions, source_of_text};
 use crate::error::Context;
 use crate::stub::ToolSpec;
 use crate::tools::files::transfer::Files;
 use crate::util::shorten;
-use crate::{Error, Result};
+use crate::{Error, Event, Result};
 
 const MAX_TRACE_ID_BYTES: usize = 128;
+const LONGEST_WAIT: Duration = Duration::from_secs(24 * 3600);
 
 /// A script to run.
 #[derive(Default, Deserialize, ToSchema)]
@@ -48,6 +53,39 @@ pub struct Execute {
     pub session: Option<String>,
     #[schema(ignore)]
     pub workspace: Option<PathBuf>,
+}
+
+/// A tool to call, with no script.
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct DirectCall {
+    #[schema(example = "terminal")]
+    pub name: String,
+    #[schema(value_type = Option<Object>)]
+    pub arguments: Option<Box<RawValue>>,
+    /// The kind of client, which decides the toolsets that it may have. A session has its own.
+    pub source: Option<String>,
+    /// Whether the caller can be asked to approve it.
+    pub approvals: Option<bool>,
+    pub trace_id: Option<String>,
+    #[schema(ignore)]
+    pub session: Option<String>,
+    #[schema(ignore)]
+    pub workspace: Option<PathBuf>,
+}
+
+/// Which of a session's events to get.
+#[derive(Default)]
+pub struct Listen {
+    pub after: Option<u64>,
+    /// In seconds.
+    pub wait: Option<f64>,
+    pub stream: bool,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Heard {
+    pub events: Vec<Event>,
 }
 
 /// A session to open.
@@ -113,6 +151,27 @@ impl Execute {
             request.trace_id = checked_trace_id(trace_id.as_bytes())?;
         }
         request.limits(&grants.limits).map(|_| request)
+    }
+}
+
+impl DirectCall {
+    /// All but the call itself is as for a script.
+    pub fn split(self) -> (Execute, Call) {
+        let DirectCall { name, arguments, source, approvals, trace_id, session, workspace } = self;
+        let arguments = arguments.unwrap_or_else(|| RawValue::from_string("{}".into()).expect("it is JSON"));
+        (Execute { source, approvals, trace_id, session, workspace, ..Execute::default() }, Call { name, arguments })
+    }
+}
+
+impl Listen {
+    /// A stream has no end but the session's, or `cancel`.
+    pub fn start(self, session: Arc<Session>, cancel: CancellationToken) -> Result<Job<Heard>> {
+        let patience = Duration::try_from_secs_f64(self.wait.unwrap_or(0.0)).blame("wait")?.min(LONGEST_WAIT);
+        let after = self.after.unwrap_or(0);
+        Ok(Job::start(cancel.clone(), self.stream, async move |events| match events {
+            Some(events) => session.send_notices(after, events, &cancel).await.map(|()| Heard { events: Vec::new() }),
+            None => session.notices(after, patience, &cancel).await.map(|events| Heard { events }),
+        }))
     }
 }
 

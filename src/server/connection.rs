@@ -10,17 +10,17 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::api::{Closed, Execute, Open, Opened, Reach, parse};
+use super::api::{Closed, DirectCall, Execute, Listen, Open, Opened, Reach, parse};
 use super::grants::Grants;
-use super::job::{Job, Progress};
+use super::job::{Job, Progress, Target};
 use super::message::{self, Incoming};
 use super::peer::{Caller, Outgoing, Peer};
-use crate::engine::{Engine, Owner, Party, Refusal, Session, Ticket};
+use crate::engine::{Called, Engine, Owner, Party, Refusal, Request, RunResult, Session, Ticket};
 use crate::rpc::lines::Frame;
 use crate::{Error, Result};
 
-const METHODS: &str = "the methods are execute, cancel, describe, initialize, session.open, session.fork, \
-                       session.reset, session.narrow and session.close";
+const METHODS: &str = "the methods are execute, call, cancel, describe, initialize, session.open, session.fork, \
+                       session.reset, session.narrow, session.events and session.close";
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -59,6 +59,15 @@ struct Narrow {
     allow: Vec<String>,
 }
 
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Events {
+    session: String,
+    after: Option<u64>,
+    wait: Option<f64>,
+    stream: Option<bool>,
+}
+
 /// A number that no other connection has had.
 pub fn next_number() -> u64 {
     static LAST: AtomicU64 = AtomicU64::new(0);
@@ -77,6 +86,8 @@ pub struct Connection {
     requests: TaskTracker,
     /// Cancels all of its runs.
     cancel: CancellationToken,
+    /// Ends its waits for events.
+    deaf: CancellationToken,
 }
 
 impl Connection {
@@ -88,8 +99,20 @@ impl Connection {
         cancel: CancellationToken,
     ) -> (Self, mpsc::UnboundedReceiver<Outgoing>) {
         let ((peer, unsent), grants, requests) = (Peer::new(engine.clone()), Grants::new(engine), TaskTracker::new());
+        let deaf = cancel.child_token();
         (
-            Connection { grants, peer, party, reach, trace_id: None, source: None, approves: false, requests, cancel },
+            Connection {
+                grants,
+                peer,
+                party,
+                reach,
+                trace_id: None,
+                source: None,
+                approves: false,
+                requests,
+                cancel,
+                deaf,
+            },
             unsent,
         )
     }
@@ -111,6 +134,7 @@ impl Connection {
     /// No more input will come. Fails the calls that wait for some, waits for the runs, and closes the sessions.
     pub async fn finish(&self) {
         self.peer.hang_up();
+        self.deaf.cancel();
         self.requests.close();
         self.requests.wait().await;
         self.grants.engine.sessions.close_all(Some(&self.owner())).await;
@@ -123,8 +147,27 @@ impl Connection {
     fn dispatch(&mut self, id: Option<&RawValue>, method: &str, params: &[u8]) -> Result<()> {
         match method {
             // Without an id, nobody would hear of what they make.
-            "execute" | "session.open" | "session.fork" if id.is_none() => {}
-            "execute" => self.execute(id.unwrap_or(RawValue::NULL), parse(params)?)?,
+            "execute" | "call" | "session.open" | "session.fork" | "session.events" if id.is_none() => {}
+            "execute" => {
+                let params: Execute = parse(params)?;
+                let has_events = params.stream == Some(true);
+                self.submit(id.unwrap_or(RawValue::NULL), params, |target, request| {
+                    target.run::<RunResult>(request, has_events)
+                })?;
+            }
+            "call" => {
+                let (params, call) = parse::<DirectCall>(params)?.split();
+                self.submit(id.unwrap_or(RawValue::NULL), params, |target, request| {
+                    target.call::<Called>(request, call)
+                })?;
+            }
+            "session.events" => {
+                let Events { session, after, wait, stream } = parse(params)?;
+                let (listen, session) = (Listen { after, wait, stream: stream == Some(true) }, self.session(&session)?);
+                self.follow(id.unwrap_or(RawValue::NULL), self.deaf.child_token(), |cancel| {
+                    listen.start(session, cancel)
+                })?;
+            }
             "initialize" => {
                 let facts = self.initialize(parse(params)?);
                 self.reply(id, facts);
@@ -217,31 +260,45 @@ impl Connection {
         Ok(self.grants.engine.describe(&allowlist, &self.grants.limits, session.as_deref()))
     }
 
-    fn execute(&mut self, id: &RawValue, mut params: Execute) -> Result<()> {
+    fn submit<T: Serialize + Send + 'static>(
+        &self,
+        id: &RawValue,
+        mut params: Execute,
+        start: impl FnOnce(Target, Request) -> Job<T>,
+    ) -> Result<()> {
         let session = params.session.as_deref().map(|id| self.session(id)).transpose()?;
         params.source = params.source.or_else(|| self.source.clone().filter(|_| session.is_none()));
         params.trace_id = params.trace_id.or_else(|| self.trace_id.clone());
-        let (has_events, approves) = (params.stream == Some(true), params.approvals.unwrap_or(self.approves));
+        let approves = params.approvals.unwrap_or(self.approves);
         let mut request = params.into_request(&self.grants, session.as_deref(), self.reach)?;
         let (peer, trace_id) = (self.peer.clone(), request.trace_id.clone());
-        let caller = Arc::new(Caller { peer, request: id.to_owned(), trace_id, approves });
-        request.caller = Some(caller.clone());
-        request.cancel = self.cancel.child_token();
+        request.caller = Some(Arc::new(Caller { peer, request: id.to_owned(), trace_id, approves }));
+        self.follow(id, self.cancel.child_token(), |cancel| {
+            let target = Target { engine: self.grants.engine.clone(), session, ticket: self.ticket()? };
+            Ok(start(target, Request { cancel, ..request }))
+        })
+    }
+
+    /// Starts a job that the method `cancel` can name, and sends its events and its outcome.
+    fn follow<T: Serialize + Send + 'static>(
+        &self,
+        id: &RawValue,
+        cancel: CancellationToken,
+        start: impl FnOnce(CancellationToken) -> Result<Job<T>>,
+    ) -> Result<()> {
         let mut running = self.peer.running.lock();
         if running.contains_key(id.get()) {
             return Err(Error::invalid("a request with this id is still running"));
         }
-        let ticket = self.ticket()?;
-        running.insert(id.get().into(), request.cancel.clone());
-        let mut job = Job::start(self.grants.engine.clone(), session, ticket, request, has_events);
+        let (mut job, peer, id) = (start(cancel.clone())?, self.peer.clone(), id.to_owned());
+        running.insert(id.get().into(), cancel);
         self.requests.spawn(async move {
-            let Caller { peer, request: id, .. } = &*caller;
             loop {
                 match job.next().await {
-                    Progress::Event(event) => peer.send_event(message::event(id, &event)).await,
+                    Progress::Event(event) => peer.send_event(message::event(&id, &event)).await,
                     Progress::Done(outcome) => {
                         peer.running.lock().remove(id.get());
-                        return peer.send(message::response(id, outcome));
+                        return peer.send(message::response(&id, outcome));
                     }
                 }
             }

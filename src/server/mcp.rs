@@ -1,9 +1,9 @@
-//! toolcell as an MCP server, with the one tool `execute_code`.
+//! toolcell as an MCP server, with the tool `execute_code`, and the terminal's if they are granted.
 
 use std::sync::Arc;
 
 use rmcp::model::{
-    CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, Implementation, ListToolsResult,
+    CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, Implementation, JsonObject, ListToolsResult,
     PaginatedRequestParams, ResourceContents, ServerCapabilities, ServerConfig, SubscriptionFilter, Tool,
 };
 use rmcp::service::{NotificationContext, RequestContext, SubscriptionContext};
@@ -11,18 +11,20 @@ use rmcp::transport::async_rw::AsyncRwTransport;
 use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
 use serde::Deserialize;
 use serde_json::json;
+use serde_json::value::to_raw_value;
 use tokio_util::sync::CancellationToken;
 
 use super::api::{Execute, Open, Reach};
 use super::grants::Grants;
-use super::job::Job;
+use super::job::Target;
 use super::message::ENVELOPE_BYTES;
 use super::stdio;
-use crate::engine::{Artifact, Engine, Owner, Party, Refusal, RunResult, Session, Status, Variables};
+use crate::engine::{Artifact, Call, Called, Engine, Owner, Party, Refusal, RunResult, Session, Status, Variables};
 use crate::error::Context;
 use crate::tools::mcp::wire;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, terminal};
 
+const EXECUTE_CODE: &str = "execute_code";
 const NEW_SESSION: &str = "new";
 /// The kinds that models can look at.
 const IMAGES: [&str; 4] = ["image/gif", "image/jpeg", "image/png", "image/webp"];
@@ -40,9 +42,8 @@ type Identify = fn(&RequestContext<RoleServer>) -> Option<(Party, Option<String>
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Arguments {
+struct Script {
     code: String,
-    session: Option<String>,
 }
 
 /// Serves one host on standard input and output, until that ends or `stop`.
@@ -71,13 +72,16 @@ impl ServerHandler for Handler {
     ) -> std::result::Result<ListToolsResult, ErrorData> {
         let allowlist =
             self.grants.allowlist(None, None, None).map_err(|error| ErrorData::internal_error(error.message, None))?;
-        let mut spec = self.grants.engine.describe(&allowlist, &self.grants.limits, None);
-        let explained = format!(
-            "To keep variables and files between runs: {NEW_SESSION:?}, and then the handle that the result gives."
-        );
-        spec.input_schema["properties"]["session"] = json!({"type": "string", "description": explained});
-        let schema = spec.input_schema.as_object().cloned().unwrap_or_default();
-        Ok(ListToolsResult::with_all_items(vec![Tool::new(spec.name, spec.description, schema)]))
+        let script =
+            (self.grants.engine.describe(&allowlist, &self.grants.limits, None), "variables and files between runs");
+        let granted = allowlist.tools().iter().filter(|tool| self.is_direct(&tool.spec.name));
+        let direct = granted.map(|tool| (tool.spec.clone(), "the shell's state, files and processes between calls"));
+        let listed = [script].into_iter().chain(direct).map(|(mut spec, kept)| {
+            let explained = format!("To keep {kept}: {NEW_SESSION:?}, and then the handle that the result gives.");
+            spec.input_schema["properties"]["session"] = json!({"type": "string", "description": explained});
+            Tool::new(spec.name, spec.description, spec.input_schema.as_object().cloned().unwrap_or_default())
+        });
+        Ok(ListToolsResult::with_all_items(listed.collect()))
     }
 
     async fn call_tool(
@@ -85,17 +89,16 @@ impl ServerHandler for Handler {
         request: CallToolRequestParams,
         context: RequestContext<RoleServer>,
     ) -> std::result::Result<CallToolResponse, ErrorData> {
-        if request.name != "execute_code" {
+        if request.name != EXECUTE_CODE && !self.is_direct(&request.name) {
             return Err(ErrorData::invalid_params(
-                "the only tool is execute_code; call the others from its script",
+                "there is no such tool here; call it from execute_code's script",
                 None,
             ));
         }
         let run = async {
-            let arguments = serde_json::from_value(request.arguments.unwrap_or_default().into()).blame("arguments")?;
             let (party, trace_id) =
                 (self.identify)(&context).ok_or("it has no user").context("identify the request")?;
-            self.execute(arguments, party, trace_id).await
+            self.answer(&request.name, request.arguments.unwrap_or_default(), party, trace_id).await
         };
         let outcome =
             context.ct.run_until_cancelled(run).await.unwrap_or_else(|| Err(Error::invalid("it was cancelled")));
@@ -128,13 +131,27 @@ impl ServerHandler for Handler {
 }
 
 impl Handler {
-    async fn execute(
+    fn is_direct(&self, name: &str) -> bool {
+        terminal::TOOLS.contains(&name) && self.grants.toolbox.grants(name)
+    }
+
+    async fn answer(
         &self,
-        Arguments { code, session }: Arguments,
+        name: &str,
+        mut arguments: JsonObject,
         party: Party,
         trace_id: Option<String>,
     ) -> Result<CallToolResult> {
-        let (engine, handle) = (&self.grants.engine, session.filter(|handle| !handle.is_empty()));
+        let handle: Option<String> =
+            serde_json::from_value(arguments.shift_remove("session").into()).blame("session")?;
+        let (engine, handle) = (self.grants.engine.clone(), handle.filter(|handle| !handle.is_empty()));
+        let (code, call) = match name {
+            EXECUTE_CODE => (serde_json::from_value::<Script>(arguments.into()).blame("arguments")?.code, None),
+            _ => (
+                String::new(),
+                Some(Call { name: name.into(), arguments: to_raw_value(&arguments).blame("arguments")? }),
+            ),
+        };
         let session = match &handle {
             Some(handle) => Some(self.session(handle, &party).await?),
             None => None,
@@ -143,10 +160,23 @@ impl Handler {
         let asked = Execute { code, trace_id, ..Execute::default() };
         let mut request = asked.into_request(&self.grants, session.as_deref(), Reach::Network)?;
         request.cancel = self.abort.child_token();
-        let ticket = engine.queue.join(party, Refusal::WhenFull)?;
-        let result = Job::start(engine.clone(), session, ticket, request, false).result().await?;
-        let opened = unannounced.0.take().filter(|_| result.variables != Some(Variables::Lost));
-        Ok(as_content(result, opened.as_deref()))
+        let target = Target { ticket: engine.queue.join(party, Refusal::WhenFull)?, engine, session: session.clone() };
+        let (mut answer, lives_on) = match call {
+            Some(call) => {
+                let called: Called = target.call(request, call).result().await?;
+                (CallToolResult::success(vec![ContentBlock::text(called.for_model())]), true)
+            }
+            None => {
+                let result: RunResult = target.run(request, false).result().await?;
+                let lives_on = result.variables != Some(Variables::Lost);
+                (as_content(result), lives_on)
+            }
+        };
+        let handle = unannounced.0.take().filter(|_| lives_on).map(|opened| format!("[session]\n{}", opened.id));
+        let events = session.map(|session| session.unheard_notices()).unwrap_or_default();
+        let events = events.iter().map(|event| format!("[event]\n{}", json!(event)));
+        answer.content.splice(1..1, handle.into_iter().chain(events).map(ContentBlock::text));
+        Ok(answer)
     }
 
     /// The handle is the server's choice, or two conversations could choose the same.
@@ -174,9 +204,8 @@ impl Drop for Unannounced {
     }
 }
 
-fn as_content(result: RunResult, opened: Option<&Session>) -> CallToolResult {
-    let handle = opened.map(|session| format!("[session]\n{}", session.id));
-    let mut content: Vec<_> = [result.for_model()].into_iter().chain(handle).map(ContentBlock::text).collect();
+fn as_content(result: RunResult) -> CallToolResult {
+    let mut content = vec![ContentBlock::text(result.for_model())];
     content.extend(result.artifacts.into_iter().map(|Artifact { name, mime, base64 }| match IMAGES.contains(&mime) {
         true => ContentBlock::image(base64, mime),
         false => {

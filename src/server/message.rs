@@ -6,7 +6,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::json;
 use serde_json::value::RawValue;
 
-use crate::broker::Outcome;
+use crate::broker::{Concern, Outcome};
 use crate::rpc::codec::{self, to_line};
 use crate::rpc::lines::Frame;
 use crate::{Error, ErrorKind, Event};
@@ -159,10 +159,13 @@ fn code_of(error: &Error) -> i32 {
 #[derive(Serialize)]
 pub struct ToolCall<'a> {
     pub name: &'a str,
-    /// The id of the `execute` request whose script calls.
+    /// The id of the request that has caused it.
     pub request: &'a RawValue,
     pub trace_id: &'a str,
     pub arguments: &'a RawValue,
+    /// Why it needs approval.
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    pub reasons: &'a [Concern],
 }
 
 pub fn request(id: u64, method: &'static str, params: ToolCall) -> Vec<u8> {

@@ -9,7 +9,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
 use super::message::{self, ToolCall};
-use crate::broker::{BoxFuture, Outcome, Provider, Tool};
+use crate::broker::{Approval, BoxFuture, Concern, Outcome, Provider, Tool};
 use crate::engine::Engine;
 
 const HUNG_UP: &str = "the caller can no longer answer";
@@ -107,7 +107,7 @@ pub struct Caller {
 
 impl Caller {
     fn describe<'a>(&'a self, tool: &'a Tool, arguments: &'a RawValue) -> ToolCall<'a> {
-        ToolCall { name: &tool.spec.name, request: &self.request, trace_id: &self.trace_id, arguments }
+        ToolCall { name: &tool.spec.name, request: &self.request, trace_id: &self.trace_id, arguments, reasons: &[] }
     }
 }
 
@@ -116,14 +116,13 @@ impl Provider for Caller {
         Box::pin(self.peer.ask("tool.call", self.describe(tool, arguments)))
     }
 
-    fn approve<'a>(&'a self, tool: &'a Tool, arguments: &'a RawValue) -> BoxFuture<'a, bool> {
-        Box::pin(
-            async move { self.approves && is_yes(self.peer.ask("tool.approve", self.describe(tool, arguments)).await) },
-        )
+    fn approve<'a>(
+        &'a self,
+        tool: &'a Tool,
+        arguments: &'a RawValue,
+        reasons: &'a [Concern],
+    ) -> BoxFuture<'a, Approval> {
+        let ask = self.peer.ask("tool.approve", ToolCall { reasons, ..self.describe(tool, arguments) });
+        Box::pin(async { if self.approves { Approval::of(ask.await) } else { Approval::No } })
     }
-}
-
-/// Anything but `true` is no.
-pub fn is_yes(answer: Outcome) -> bool {
-    answer.is_ok_and(|answer| answer.get() == "true")
 }

@@ -2,22 +2,26 @@
 
 pub mod files;
 pub mod mcp;
+mod router;
+pub mod web;
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, LazyLock};
 
 use globset::GlobSet;
-use serde_json::value::RawValue;
 
-use self::files::Workspace;
 use self::mcp::{Offered, Servers};
-use crate::broker::{Allowlist, BoxFuture, Outcome, Provider, Source, Tool, not_granted};
+pub use self::router::Router;
+use crate::broker::{Allowlist, Tool, not_granted};
 use crate::sandbox::Profile;
 use crate::stub::ToolSpec;
 use crate::{Error, Result};
 
 static BUILT_INS: LazyLock<Vec<ToolSpec>> = LazyLock::new(|| {
-    serde_json::from_str(include_str!("files/tools.json")).expect("the shipped descriptions are valid")
+    let lists =
+        [include_str!("files/tools.json"), include_str!("../terminal/tools.json"), include_str!("web/tools.json")];
+    let parse = |list| serde_json::from_str::<Vec<_>>(list).expect("the shipped descriptions are valid");
+    lists.into_iter().flat_map(parse).collect()
 });
 
 /// The tools that the server grants, and the profile's ceiling on all tools.
@@ -58,6 +62,10 @@ impl Toolbox {
         }
         let (chosen, sources) = ((!names.is_empty()).then_some(chosen), profile.tools.sources.clone());
         Ok(Toolbox { granted, servers: Arc::new(servers), chosen, admitted, asked, sources })
+    }
+
+    pub fn grants(&self, built_in: &str) -> bool {
+        self.granted.iter().any(|tool| tool.spec.name == built_in)
     }
 
     /// Narrows the server's grant to these tools.
@@ -102,31 +110,5 @@ impl Toolbox {
         let suits_source = |toolset: &String| self.sources.get(toolset).is_none_or(|only| Some(&**only) == source);
         let tools = granted().filter(|tool| is_allowed(&tool.spec.name) && tool.spec.toolset.iter().all(suits_source));
         Allowlist::new(tools.cloned().collect(), self.asked.clone(), version)
-    }
-}
-
-/// Sends each of a run's calls to the provider of its tool.
-pub struct Router {
-    pub workspace: Arc<Workspace>,
-    pub caller: Option<Arc<dyn Provider>>,
-}
-
-impl Provider for Router {
-    fn call<'a>(&'a self, tool: &'a Tool, arguments: &'a RawValue) -> BoxFuture<'a, Outcome> {
-        match (&tool.source, &self.caller) {
-            (Source::Service(provider), _) => provider.call(tool, arguments),
-            (Source::BuiltIn, _) => {
-                Box::pin(files::call(self.workspace.clone(), tool.spec.name.clone(), arguments.to_owned()))
-            }
-            (Source::Caller, Some(caller)) => caller.call(tool, arguments),
-            (Source::Caller, None) => Box::pin(std::future::ready(Err("no caller is there to answer".into()))),
-        }
-    }
-
-    fn approve<'a>(&'a self, tool: &'a Tool, arguments: &'a RawValue) -> BoxFuture<'a, bool> {
-        Box::pin(async move {
-            let Some(caller) = &self.caller else { return false };
-            caller.approve(tool, arguments).await
-        })
     }
 }

@@ -175,11 +175,18 @@ impl Caller {
         Ok(Lookup { base: None, path: unaliased.unwrap_or(path), redirected: false })
     }
 
+    pub(super) fn process(&self) -> Option<i32> {
+        tree::field(self.thread, "status", "Tgid")?.parse().ok()
+    }
+
     /// Runs `create` under the caller's umask.
     pub(super) fn with_umask<T>(&self, create: impl FnOnce() -> Result<T>) -> Result<T> {
         let umask = tree::field(self.thread, "status", "Umask").and_then(|octal| u32::from_str_radix(&octal, 8).ok());
-        rustix::process::umask(Mode::from_raw_mode(umask.ok_or(Errno::SRCH)?));
-        create()
+        let own = rustix::process::umask(Mode::from_raw_mode(umask.ok_or(Errno::SRCH)?));
+        let created = create();
+        // The keeper's later children inherit it.
+        rustix::process::umask(own);
+        created
     }
 }
 

@@ -3,14 +3,16 @@
 use rustix::io::{Errno, Result};
 use rustix::process::Pid;
 
-use super::Answer;
 use super::caller::Caller;
-use crate::{sys, tree};
+use super::{Answer, Spared, errno};
+use crate::{Plan, SCOPE_ABI, sys, tree};
 
-pub(super) fn answer(caller: &Caller, name: &str) -> Option<Result<Answer>> {
+pub(super) fn answer(plan: &Plan, caller: &Caller, name: &str, is_spared: Spared) -> Option<Result<Answer>> {
     let [a, b, ..] = caller.args.map(|argument| argument as i32);
     let target = match name {
-        "kill" if a < 0 => return Some(signal_many(caller, a, b)),
+        "kill" if a < 0 => return Some(signal_many(caller, a, b, is_spared)),
+        "kill" if a > 0 && is_spared(a) => return Some(Err(Errno::PERM)),
+        "kill" if a > 0 && plan.landlock_abi >= SCOPE_ABI => return Some(signal_across_domains(caller, a, b)),
         "kill" | "tkill" | "tgkill" | "rt_sigqueueinfo" | "rt_tgsigqueueinfo" | "prlimit64" | "sched_setaffinity"
         | "sched_setattr" | "sched_setparam" | "sched_setscheduler" => a,
         "setpriority" if a == libc::PRIO_PROCESS as i32 => b,
@@ -25,14 +27,24 @@ pub(super) fn answer(caller: &Caller, name: &str) -> Option<Result<Answer>> {
     })
 }
 
+/// Each command has a Landlock domain of its own, which keeps its signals in. The keeper's reach all of the cell,
+/// and its PID namespace or its own domain keeps them there.
+fn signal_across_domains(caller: &Caller, target: i32, signal: i32) -> Result<Answer> {
+    let is_own = tree::session_of(target) == tree::session_of(caller.thread);
+    match !is_own && tree::is_beneath(target, tree::own_pid()) {
+        true => sys::kill(target, signal).map(|()| Answer::Done).map_err(errno),
+        false => Ok(Answer::Continue),
+    }
+}
+
 /// `kill` of a process group, or with -1 of everything, narrowed to the cell.
-fn signal_many(caller: &Caller, target: i32, signal: i32) -> Result<Answer> {
-    let own = tree::field(caller.thread, "status", "Tgid").and_then(|pid| pid.parse().ok());
+fn signal_many(caller: &Caller, target: i32, signal: i32, is_spared: Spared) -> Result<Answer> {
+    let own = caller.process();
     let is_meant = |&pid: &i32| match target {
         -1 => Some(pid) != own,
         _ => rustix::process::getpgid(Pid::from_raw(pid)).is_ok_and(|group| -group.as_raw_pid() == target),
     };
-    let signalled =
-        tree::beneath(tree::own_pid()).into_iter().filter(is_meant).filter(|&pid| sys::kill(pid, signal).is_ok());
+    let meant = tree::beneath(tree::own_pid()).into_iter().filter(is_meant);
+    let signalled = meant.filter(|&pid| !is_spared(pid) && sys::kill(pid, signal).is_ok());
     if signalled.count() > 0 { Ok(Answer::Done) } else { Err(Errno::SRCH) }
 }

@@ -1,6 +1,10 @@
 //! `bind` and `connect`, where Landlock cannot tell the cell's own Unix sockets from the host's.
+//!
+//! A cell in the `landlock` tier never holds an Internet socket. One that asks for TCP gets a Unix socket, which can
+//! be connected to the proxy and to no other address.
 
 use std::ffi::OsStr;
+use std::net::SocketAddrV4;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
@@ -13,14 +17,27 @@ use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags};
 use super::caller::{Caller, location_of};
 use super::files::check_writable;
 use super::{Answer, errno};
-use crate::{Plan, Tier, sys, tree};
+use crate::{PROXY_ADDRESS, Plan, Tier, UNIX_SOCKET_ABI, private, sys, tree};
 
 pub(super) fn answer(plan: &Plan, caller: &Caller, name: &str) -> Option<Result<Answer>> {
     match name {
+        "socket" => Some(stand_in(caller)),
         "bind" => Some(bind(plan, caller)),
         "connect" => Some(connect(plan, caller)),
         _ => None,
     }
+}
+
+fn stand_in(caller: &Caller) -> Result<Answer> {
+    let flags = SocketFlags::from_bits_truncate(caller.args[1] as u32);
+    let file = rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags | SocketFlags::CLOEXEC, None)?;
+    Ok(Answer::File { file, close_on_exec: flags.contains(SocketFlags::CLOEXEC) })
+}
+
+/// The port and the host in an IPv4 address.
+fn internet_address_in(address: &[u8]) -> Option<SocketAddrV4> {
+    let [high, low, host @ ..] = *address.strip_prefix(&(libc::AF_INET as u16).to_ne_bytes())?.first_chunk::<6>()?;
+    Some(SocketAddrV4::new(host.into(), u16::from_be_bytes([high, low])))
 }
 
 fn read_address(caller: &Caller) -> Result<Vec<u8>> {
@@ -40,8 +57,12 @@ fn path_in(address: &[u8]) -> Option<PathBuf> {
 }
 
 fn bind(plan: &Plan, caller: &Caller) -> Result<Answer> {
+    let address = read_address(caller)?;
+    if internet_address_in(&address).is_some() {
+        return Ok(Answer::NoLoopback);
+    }
     // An abstract name would be open to every process on the host.
-    let path = path_in(&read_address(caller)?).ok_or(Errno::ACCESS)?;
+    let path = path_in(&address).ok_or(Errno::ACCESS)?;
     let entry = caller.lookup_path(plan, libc::AT_FDCWD, path.clone())?.entry()?;
     check_writable(plan, &entry.location)?;
     let socket = Socket::of(caller)?;
@@ -55,17 +76,22 @@ fn bind(plan: &Plan, caller: &Caller) -> Result<Answer> {
 
 fn connect(plan: &Plan, caller: &Caller) -> Result<Answer> {
     let mut address = read_address(caller)?;
-    let mut target = None;
-    if let Some(path) = path_in(&address) {
+    let (mut path, mut target) = (path_in(&address), None);
+    let landlock_decides = plan.landlock_abi >= UNIX_SOCKET_ABI;
+    match (plan.tier, internet_address_in(&address)) {
+        (Tier::Namespaces, Some(_)) if landlock_decides => return Ok(Answer::Continue),
+        (Tier::Namespaces, _) => {}
+        (_, Some(PROXY_ADDRESS)) if plan.has_proxy => path = Some(plan.private.join(private::PROXY)),
+        _ if path.is_none() => return Err(Errno::ACCESS),
+        _ => {}
+    }
+    if let Some(path) = path {
         let file = caller.lookup_path(plan, libc::AT_FDCWD, path)?.target(true)?;
         if !is_private(plan, &file)? {
-            return Err(Errno::ACCESS);
+            return if landlock_decides { Ok(Answer::Continue) } else { Err(Errno::ACCESS) };
         }
-        address.truncate(2);
-        address.extend(sys::path_of(&file).as_os_str().as_bytes());
+        address = [&(libc::AF_UNIX as u16).to_ne_bytes(), sys::path_of(&file).as_os_str().as_bytes()].concat();
         target = Some(file);
-    } else if plan.tier != Tier::Namespaces {
-        return Err(Errno::ACCESS);
     }
     Connecting { socket: Socket::of(caller)?, address, _target: target }.retry(caller)
 }
@@ -119,7 +145,7 @@ struct Socket {
 impl Socket {
     fn of(caller: &Caller) -> Result<Self> {
         let number = caller.args[0] as i32;
-        let process = tree::field(caller.thread, "status", "Tgid").and_then(|pid| Pid::from_raw(pid.parse().ok()?));
+        let process = caller.process().and_then(Pid::from_raw);
         let borrowed = rustix::process::pidfd_open(process.ok_or(Errno::SRCH)?, PidfdFlags::empty())
             .and_then(|process| rustix::process::pidfd_getfd(process, number, PidfdGetfdFlags::empty()));
         caller.still_waiting()?;

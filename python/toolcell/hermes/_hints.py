@@ -13,7 +13,7 @@ from toolcell.hermes._settings import PROFILE_KEY, Settings, folders_of_keys
 _CLOSED_PATH = re.compile(rf"\[Errno (?:{errno.ENOENT}|{errno.EACCES}|{errno.EROFS})\] [\w -]+: '([^'\n]+)'")
 _NO_NETWORK = re.compile(
     r"Temporary failure in name resolution|Name or service not known|Network is unreachable|Connection refused"
-    r"|Could not resolve host|\[Errno 13\] Permission denied(?!:)"
+    r"|toolcell refused|Could not resolve host|\[Errno 13\] Permission denied(?!:)"
 )
 # As a shell and Hermes's file tools put it.
 _MISSING_IN_TMP = re.compile(r"(/tmp/[^\s:']+)'?: No such file|File not found: (/tmp/[^\s'\"]+)")
@@ -48,15 +48,15 @@ def hint(output: str, folder: str, settings: Settings) -> str | None:
         return "A script and its tools do not share /tmp. They do share the paths that `tempfile` makes."
     if _NO_NETWORK.search(output):
         return (
-            "A script has no network, and no config key opens a host to it. "
-            "The tools in hermes_tools run outside the sandbox, and can reach one."
+            "A script reaches only the hosts that are opened to it, through the proxy in $HTTPS_PROXY. "
+            f"{_opening('one', settings, 'network.allow')} The tools in hermes_tools run outside the sandbox."
         )
     return None
 
 
-def _opening(what: str, settings: Settings) -> str:
+def _opening(what: str, settings: Settings, key: str = "files.read or files.write") -> str:
     if settings.profile_changed:
         where = f"{settings.profile}, the profile that {PROFILE_KEY} names"
     else:
         where = f"a toolcell profile, and name that file as {PROFILE_KEY}"
-    return f"To open {what}, the user can add it to files.read or files.write in {where} in Hermes's config."
+    return f"To open {what}, the user can add it to {key} in {where} in Hermes's config."

@@ -32,7 +32,7 @@ use self::guard::{Access, Client};
 pub use self::listen::{Server, tls};
 use self::pause::Paused;
 use super::grants::Grants;
-use super::job::Job;
+use super::job::{Job, Target};
 use crate::engine::{Engine, Refusal, Request, Ticket};
 use crate::{Error, ErrorKind, Result};
 
@@ -67,10 +67,13 @@ impl App {
             .routes(routes!(status::metrics))
             .routes(routes!(status::openapi))
             .routes(routes!(execute::execute))
+            .routes(routes!(execute::call))
             .routes(routes!(batch::batch))
             .routes(routes!(sessions::open))
             .routes(routes!(sessions::close))
             .routes(routes!(sessions::execute))
+            .routes(routes!(sessions::call))
+            .routes(routes!(sessions::events))
             .routes(routes!(sessions::fork))
             .routes(routes!(sessions::reset))
             .routes(routes!(sessions::narrow))
@@ -121,6 +124,11 @@ impl App {
     /// Starts a run in a new cell, under its client's trace id.
     fn start(&self, client: &Client, request: Request, refusal: Refusal, has_events: bool) -> Result<Job> {
         let request = Request { trace_id: client.trace_id(), ..self.adopt(request) };
-        Ok(Job::start(self.engine.clone(), None, self.ticket(client, refusal)?, request, has_events))
+        Ok(self.target(client, refusal)?.run(request, has_events))
+    }
+
+    /// Outside any session.
+    fn target(&self, client: &Client, refusal: Refusal) -> Result<Target> {
+        Ok(Target { engine: self.engine.clone(), session: None, ticket: self.ticket(client, refusal)? })
     }
 }

@@ -14,12 +14,12 @@ use tokio_util::task::AbortOnDropHandle;
 use utoipa::ToSchema;
 
 use super::App;
+use super::execute::Answer;
 use super::guard::Client;
-use crate::broker::{BoxFuture, Outcome, Provider, Tool};
-use crate::engine::{Request, RunResult, Stopwatch};
+use crate::broker::{Approval, BoxFuture, Concern, Outcome, Provider, Tool};
+use crate::engine::{Request, Stopwatch};
 use crate::server::api::parse;
 use crate::server::job::{Job, Progress};
-use crate::server::peer::is_yes;
 use crate::util::{random_hex, shorten};
 use crate::{Error, ErrorKind, Event, Result};
 
@@ -37,7 +37,7 @@ pub struct Pause {
     status: &'static str,
     continuation_token: String,
     tool_calls: Vec<Call>,
-    /// Calls to approve, with the result `true`, and not to make.
+    /// Calls to approve, with the result `true`, "once" or "session", and not to make.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     #[schema(required = false)]
     approvals: Vec<Call>,
@@ -50,6 +50,10 @@ struct Call {
     name: String,
     #[schema(value_type = Object)]
     input: Box<RawValue>,
+    /// Why it needs approval.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schema(required = false)]
+    reasons: Vec<Concern>,
 }
 
 /// A result for each call of a pause.
@@ -92,7 +96,8 @@ impl<T: DeserializeOwned + ToSchema> StartOr<T> {
 struct Question {
     name: String,
     input: Box<RawValue>,
-    is_approval: bool,
+    /// If there are any, it asks for approval.
+    reasons: Vec<Concern>,
     answer: oneshot::Sender<Outcome>,
 }
 
@@ -102,12 +107,12 @@ struct Asker {
 }
 
 impl Asker {
-    async fn ask(&self, tool: &Tool, arguments: &RawValue, is_approval: bool) -> Outcome {
+    async fn ask(&self, tool: &Tool, arguments: &RawValue, reasons: &[Concern]) -> Outcome {
         let (answer, answered) = oneshot::channel();
         let _ = self.questions.send(Question {
             name: tool.spec.name.clone(),
             input: arguments.to_owned(),
-            is_approval,
+            reasons: reasons.into(),
             answer,
         });
         answered.await.map_err(|_| "the caller can no longer answer")?
@@ -116,17 +121,24 @@ impl Asker {
 
 impl Provider for Asker {
     fn call<'a>(&'a self, tool: &'a Tool, arguments: &'a RawValue) -> BoxFuture<'a, Outcome> {
-        Box::pin(self.ask(tool, arguments, false))
+        Box::pin(self.ask(tool, arguments, &[]))
     }
 
-    fn approve<'a>(&'a self, tool: &'a Tool, arguments: &'a RawValue) -> BoxFuture<'a, bool> {
-        Box::pin(async move { self.approves && is_yes(self.ask(tool, arguments, true).await) })
+    fn approve<'a>(
+        &'a self,
+        tool: &'a Tool,
+        arguments: &'a RawValue,
+        reasons: &'a [Concern],
+    ) -> BoxFuture<'a, Approval> {
+        Box::pin(async move {
+            if self.approves { Approval::of(self.ask(tool, arguments, reasons).await) } else { Approval::No }
+        })
     }
 }
 
 /// A run that may pause. Dropping it cancels the run.
 pub struct Running {
-    job: Job,
+    job: Job<Answer>,
     pub has_events: bool,
     questions: mpsc::UnboundedReceiver<Question>,
     gathered: Vec<Question>,
@@ -138,10 +150,10 @@ pub struct Running {
     spared: Option<Arc<Stopwatch>>,
 }
 
+#[expect(clippy::large_enum_variant, reason = "it is matched at once, and never stored")]
 pub enum Step {
     Event(Event, Running),
-    Pause(Pause),
-    Done(Result<RunResult>),
+    Done(Result<Answer>),
 }
 
 impl Running {
@@ -150,7 +162,7 @@ impl Running {
         app: &App,
         mut request: Request,
         (approves, has_events): (bool, bool),
-        start: impl FnOnce(Request) -> Result<Job>,
+        start: impl FnOnce(Request) -> Result<Job<Answer>>,
     ) -> Result<Running> {
         let (sender, questions) = mpsc::unbounded_channel();
         request.caller = Some(Arc::new(Asker { questions: sender, approves }));
@@ -186,7 +198,7 @@ impl Running {
                 () = sleep_until(self.last_asked + GATHERING), if !self.gathered.is_empty() => {
                     self.gathered.retain(|question| !question.answer.is_closed());
                     if !self.gathered.is_empty() {
-                        return Step::Pause(self.pause(app, client));
+                        return Step::Done(Ok(Answer::Pause(self.pause(app, client))));
                     }
                 }
             }
@@ -195,11 +207,11 @@ impl Running {
 
     fn pause(mut self, app: &Arc<App>, client: &Client) -> Pause {
         let (mut tool_calls, mut approvals, mut answers) = (Vec::new(), Vec::new(), HashMap::new());
-        for Question { name, input, is_approval, answer } in self.gathered.drain(..) {
+        for Question { name, input, reasons, answer } in self.gathered.drain(..) {
             self.last_id += 1;
             let id = format!("call_{}", self.last_id);
             answers.insert(id.clone(), answer);
-            if is_approval { &mut approvals } else { &mut tool_calls }.push(Call { id, name, input });
+            if reasons.is_empty() { &mut tool_calls } else { &mut approvals }.push(Call { id, name, input, reasons });
         }
         self.spared.iter().for_each(|spared| spared.set_running(true));
         let (token, trace_id) = (random_hex::<16>(), self.trace_id.clone());

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use axum::Extension;
-use axum::extract::rejection::PathRejection;
-use axum::extract::{FromRequestParts, Path};
+use axum::extract::rejection::{PathRejection, QueryRejection};
+use axum::extract::{FromRequestParts, Path, Query};
 use axum::http::HeaderMap;
 use axum::http::request::Parts;
 use axum::response::Response;
@@ -12,14 +12,15 @@ use serde::Deserialize;
 use serde_json::json;
 use utoipa::{IntoParams, ToSchema};
 
-use super::body::{Whole, ok};
-use super::execute::ResultOrPause;
+use super::body::{self, Problem, Whole, ok};
+use super::execute::Answer;
 use super::guard::Client;
 use super::pause::StartOr;
 use super::{App, State};
 use crate::engine::{Owner, Refusal, Session};
 use crate::error::Context;
-use crate::server::api::{Closed, Execute, Open, Opened, Reach, parse};
+use crate::server::api::{Closed, DirectCall, Execute, Heard, Listen, Open, Opened, Reach, parse};
+use crate::server::job::Progress;
 use crate::{Error, Result};
 
 #[derive(Deserialize, IntoParams)]
@@ -53,6 +54,17 @@ struct Narrow {
     allow: Vec<String>,
 }
 
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub(super) struct Since {
+    /// Only the events with a higher `number`.
+    after: Option<u64>,
+    /// The seconds to wait for the first.
+    #[param(minimum = 0)]
+    wait: Option<f64>,
+}
+
 /// Work on a session is finished even if its client hangs up. A session that nobody hears of is closed.
 async fn see_through(work: impl Future<Output = Result<Arc<Session>>> + Send + 'static) -> Result<Response> {
     let (sender, made) = tokio::sync::oneshot::channel();
@@ -75,7 +87,7 @@ pub(super) async fn open(app: State, Extension(client): Extension<Client>, Whole
 
 /// Run a script in a session, once its earlier ones have ended. Otherwise as `/v1/execute`.
 #[utoipa::path(post, path = "/v1/sessions/{id}/execute", operation_id = "execute_in_session", params(Named), request_body = StartOr<Execute>, responses(
-    (status = OK, description = "However the script ended", content((ResultOrPause = "application/json"), ("text/event-stream"))),
+    (status = OK, description = "However the script ended", content((Answer = "application/json"), ("text/event-stream"))),
 ))]
 pub(super) async fn execute(
     app: State,
@@ -85,6 +97,51 @@ pub(super) async fn execute(
     Whole(body): Whole,
 ) -> Result<Response> {
     super::execute::run(app.0, client, Some(&named.id), &headers, body).await
+}
+
+/// Call one tool in a session, with no script. It does not wait for the session's runs. Otherwise as `/v1/call`.
+#[utoipa::path(post, path = "/v1/sessions/{id}/call", operation_id = "call_in_session", params(Named), request_body = StartOr<DirectCall>, responses(
+    (status = OK, description = "Its result, or a pause", body = Answer),
+))]
+pub(super) async fn call(
+    app: State,
+    named: Named,
+    Extension(client): Extension<Client>,
+    Whole(body): Whole,
+) -> Result<Response> {
+    super::execute::call_in(app.0, client, Some(&named.id), body).await
+}
+
+/// Get the events of a session's background processes.
+///
+/// With `Accept: text/event-stream` they are sent as they come, until the session ends.
+#[utoipa::path(get, path = "/v1/sessions/{id}/events", params(Named, Since), responses(
+    (status = OK, description = "In order", content((Heard = "application/json"), ("text/event-stream"))),
+))]
+pub(super) async fn events(
+    app: State,
+    named: Named,
+    Extension(client): Extension<Client>,
+    headers: HeaderMap,
+    since: std::result::Result<Query<Since>, QueryRejection>,
+) -> Result<Response> {
+    let (Since { after, wait }, stream) = (since.map_err(Error::invalid)?.0, body::wants_events(&headers));
+    let resumed = headers.get("last-event-id").and_then(|id| id.to_str().ok()?.parse().ok());
+    let session = named.find(&app, &client)?;
+    let job = Listen { after: resumed.or(after), wait, stream }.start(session, app.closing.child_token())?;
+    if !stream {
+        return Ok(ok(&job.result().await?));
+    }
+    Ok(body::events(futures_util::stream::unfold(Some(job), async |job| {
+        let mut job = job?;
+        match job.next().await {
+            Progress::Event(event) => {
+                let id = format!("id: {}\n", event.notice()?.number);
+                Some(([id.into_bytes(), body::event(event.name(), &event)].concat(), Some(job)))
+            }
+            Progress::Done(outcome) => Some((body::event("error", &Problem { error: outcome.err()? }), None)),
+        }
+    })))
 }
 
 /// Make a second session with the same variables, files, limits and grant.

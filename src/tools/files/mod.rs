@@ -11,12 +11,12 @@ mod workspace;
 use std::sync::Arc;
 
 use rustix::thread::{CapabilitySet, CapabilitySets};
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use serde_json::value::RawValue;
 
 pub use self::workspace::Workspace;
+use super::router::{parse, reply};
 use crate::broker::Outcome;
 
 /// The error is for the script's author, and names the file.
@@ -56,14 +56,6 @@ impl Drop for CellAuthority {
     fn drop(&mut self) {
         let _ = rustix::thread::set_capabilities(None, self.0);
     }
-}
-
-fn parse<T: DeserializeOwned>(arguments: &RawValue) -> Result<T> {
-    serde_json::from_str(arguments.get()).map_err(|error| error.to_string())
-}
-
-fn reply(result: &impl Serialize) -> Outcome {
-    serde_json::value::to_raw_value(result).map_err(|error| error.to_string())
 }
 
 #[derive(Deserialize)]

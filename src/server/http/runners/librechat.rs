@@ -14,7 +14,7 @@ use crate::broker::is_schema;
 use crate::engine::{Refusal, Request, RunResult};
 use crate::error::Context;
 use crate::server::http::body::{self, Whole};
-use crate::server::http::execute::ResultOrPause;
+use crate::server::http::execute::Answer;
 use crate::server::http::guard::Client;
 use crate::server::http::pause::{Pause, Running, StartOr};
 use crate::server::http::{App, State};
@@ -69,14 +69,15 @@ pub(super) async fn programmatic(
         StartOr::Start(start) => {
             let request = Request { trace_id: client.trace_id(), ..start.into_request(&app)? };
             Running::start(&app, request, (false, false), |request| {
-                app.start(&client, request, Refusal::WhenClosed, false)
+                Ok(app.target(&client, Refusal::WhenClosed)?.run(app.adopt(request), false))
             })?
         }
     };
     client.exchange.trace_id.lock().clone_from(&running.trace_id);
     Ok(body::ok(&match running.end(&app, &client).await? {
-        ResultOrPause::Pause(pause) => Reply::Pause(pause),
-        ResultOrPause::Result(RunResult { output, stderr, error, .. }) => {
+        Answer::Called(_) => return Err(Error::invalid("this continuation_token was a direct call's")),
+        Answer::Pause(pause) => Reply::Pause(pause),
+        Answer::Result(RunResult { output, stderr, error, .. }) => {
             // Its client shows the model both.
             let error = error.map(|error| {
                 if stderr.contains(&error) { error.lines().last().unwrap_or_default().into() } else { error }

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use utoipa::ToSchema;
 
 use super::{Wish, is_our_fault, note};
-use crate::engine::capture::Capture;
+use crate::capture::Capture;
 use crate::engine::{Refusal, RunResult, Status, Truncated, signal_name};
 use crate::error::Context;
 use crate::server::api::{decode_base64, parse};

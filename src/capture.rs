@@ -31,35 +31,47 @@ impl Capture {
     }
 
     /// The text, with a marker where bytes are missing, and how many those are.
-    pub fn finish(self) -> (String, u64) {
-        self.finish_noting("")
+    pub fn finish(mut self) -> (String, u64) {
+        self.text_noting("")
     }
 
     /// How much more it can take without leaving anything out.
-    pub(super) fn room(&self) -> usize {
-        2 * self.half - self.head.len() - self.tail.len()
+    pub fn room(&self) -> usize {
+        2 * self.half - self.len()
     }
 
-    pub(super) fn kept(&self) -> Vec<u8> {
+    pub fn kept(&self) -> Vec<u8> {
         self.head.iter().chain(&self.tail).copied().collect()
     }
 
-    /// `note` ends the marker.
-    pub(super) fn finish_noting(self, note: &str) -> (String, u64) {
-        let Capture { mut head, tail, mut omitted, .. } = self;
-        let mut tail = &Vec::from(tail)[..];
+    pub fn len(&self) -> usize {
+        self.head.len() + self.tail.len()
+    }
+
+    /// Lowers its limit to less than it holds.
+    pub fn shrink(&mut self, limit: usize) {
+        let wider = std::mem::replace(self, Capture::new(limit));
+        let (older, newer) = wider.tail.as_slices();
+        [&wider.head, older, newer].into_iter().for_each(|part| self.push(part));
+        self.omitted += wider.omitted;
+    }
+
+    /// As `finish`. `note` ends the marker.
+    pub fn text_noting(&mut self, note: &str) -> (String, u64) {
+        let (mut head, mut tail, mut omitted) = (&self.head[..], &*self.tail.make_contiguous(), self.omitted);
+        let mut marker = String::new();
         if omitted > 0 {
             // Cut between characters, not through one.
             let is_continuation = |byte: &&u8| **byte & 0xc0 == 0x80;
             let broken_start = tail.iter().take(3).take_while(is_continuation).count();
             let broken_end = head.utf8_chunks().last().map_or(0, |chunk| chunk.invalid().len());
             tail = &tail[broken_start..];
-            head.truncate(head.len() - broken_end);
+            head = &head[..head.len() - broken_end];
             omitted += (broken_start + broken_end) as u64;
-            head.extend_from_slice(format!("\n[… {omitted} bytes left out{note} …]\n").as_bytes());
+            marker = format!("\n[… {omitted} bytes left out{note} …]\n");
         }
-        head.extend_from_slice(tail);
-        (String::from_utf8_lossy(&head).into_owned(), omitted)
+        let text = String::from_utf8([head, marker.as_bytes(), tail].concat());
+        (text.unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned()), omitted)
     }
 }
 

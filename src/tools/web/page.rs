@@ -1,0 +1,47 @@
+//! From a page's bytes to its main content as Markdown.
+
+use std::sync::LazyLock;
+
+use dom_smoothie::{Config, Readability, TextMode};
+use encoding_rs::{Encoding, UTF_8};
+use regex::bytes::Regex;
+use serde::{Deserialize, Serialize};
+
+/// HTML has its encoding declared within this many bytes.
+const DECLARATION_BYTES: usize = 1024;
+
+static CHARSET: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r#"(?i-u)(?:^|<meta\s)[^<>]*?charset\s*=\s*["']?([\w-]+)"#).expect("it is valid"));
+
+#[derive(Serialize, Deserialize)]
+pub struct Source {
+    pub url: String,
+    pub html: String,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Page {
+    pub title: String,
+    pub content: String,
+}
+
+/// In the encoding that it declares, or else UTF-8.
+pub fn decode(body: &[u8], content_type: &str, is_html: bool) -> String {
+    let declared = |text| Encoding::for_label(&CHARSET.captures(text)?[1]);
+    let in_page =
+        || declared(&body[..body.len().min(DECLARATION_BYTES)]).filter(|_| is_html).map(Encoding::output_encoding);
+    declared(content_type.as_bytes()).or_else(in_page).unwrap_or(UTF_8).decode(body).0.into_owned()
+}
+
+impl Page {
+    /// A page in which no article is found has no content.
+    pub fn of(Source { url, html }: Source) -> Page {
+        let config = Config { text_mode: TextMode::Markdown, ..Config::default() };
+        let Ok(mut page) = Readability::new(html, Some(&url), Some(config)) else { return Page::default() };
+        let title = page.get_article_title().to_string();
+        match page.parse() {
+            Ok(article) => Page { title: article.title, content: article.text_content.trim().into() },
+            Err(_) => Page { title, content: String::new() },
+        }
+    }
+}
