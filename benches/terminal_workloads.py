@@ -21,6 +21,10 @@ from measure import Sample, Targets, compare, printing, timed, workload
 from toolcell import Sandbox, Session
 
 TOOLS = ["terminal", "process", "patch", "search_files"]
+SLEEPS = """
+from hermes_tools import terminal
+print(sum(not reply["exit_code"] for reply in terminal.map(["sleep 0.5"] * {})))
+"""
 PATCHES = """
 from hermes_tools import patch
 print(sum(patch(PATH, f"item {n};", f"ITEM {n};")["success"] for n in range(200)))
@@ -50,8 +54,7 @@ def terminal(targets: Targets) -> None:
         targets.faster(compare('terminal("true")', {name: true(run) for name, run in runs.items()}, 200), "Hermes", 5)
 
         def sleeps(count: int) -> Sample:
-            code = f"from hermes_tools import terminal\nprint(sum(not r['exit_code'] for r in terminal.map([('sleep 0.5',)] * {count})))"
-            return printing(partial(peers.output_of, session), code, str(count))
+            return printing(partial(peers.output_of, session), SLEEPS.format(count), str(count))
 
         with ThreadPoolExecutor(20) as pool:
             theirs = timed(

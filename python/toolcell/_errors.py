@@ -25,5 +25,5 @@ class ToolError(ToolcellError):
     """A tool that was called directly has failed."""
 
 
-class ToolDenied(ToolError):
+class ToolDenied(ToolError):  # noqa: N818, as a script knows it
     """The call was not allowed, not approved or not valid, and reached no tool."""
