@@ -1,8 +1,8 @@
 # Run before each command: it restores the shell's state, and arranges for that to be saved.
 # `src/terminal/shell.rs` writes the fields that it reads from descriptor 63, and reads the records that it adds there.
 
-for _toolcell_field in variables definitions folder workdir password command; do
-  IFS= read -rd '' -u 63 "_toolcell_$_toolcell_field"
+for _toolcell_field in variables definitions folder password is_saved workdir command; do
+  IFS= read -rd '' -u 63 "_toolcell_$_toolcell_field" || _toolcell_waits=1
 done
 
 _toolcell_record() {
@@ -55,6 +55,11 @@ if [[ -z $_toolcell_variables ]] || ! eval "$_toolcell_definitions"$'\n:' 2>/dev
     done
   } </dev/null >/dev/null 2>&1 63>&-
   [[ $_toolcell_variables ]] || _toolcell_record 2>/dev/null
+fi
+
+if [[ $_toolcell_waits ]]; then
+  IFS= builtin read -rd '' _toolcell_workdir && IFS= builtin read -rd '' _toolcell_command || builtin exit
+  SECONDS=0
 fi
 
 _toolcell_before=${OLDPWD-}

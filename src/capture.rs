@@ -1,5 +1,6 @@
 //! Keeps what fits of a cell's output, in constant memory.
 
+use std::borrow::Cow;
 use std::collections::VecDeque;
 use std::io;
 use std::pin::Pin;
@@ -21,6 +22,11 @@ impl Capture {
     }
 
     pub fn push(&mut self, bytes: &[u8]) {
+        // Until something must go it stays in one piece, which need not be copied.
+        if self.tail.is_empty() && self.omitted == 0 && bytes.len() <= self.room() {
+            return self.head.extend_from_slice(bytes);
+        }
+        self.tail.extend(self.head.drain(self.half.min(self.head.len())..));
         let (for_head, rest) = bytes.split_at(bytes.len().min(self.half - self.head.len()));
         self.head.extend_from_slice(for_head);
         let excess = (self.tail.len() + rest.len()).saturating_sub(self.half);
@@ -32,7 +38,8 @@ impl Capture {
 
     /// The text, with a marker where bytes are missing, and how many those are.
     pub fn finish(mut self) -> (String, u64) {
-        self.text_noting("")
+        let (text, omitted) = self.text_noting("");
+        (text.into_owned(), omitted)
     }
 
     /// How much more it can take without leaving anything out.
@@ -57,7 +64,11 @@ impl Capture {
     }
 
     /// As `finish`. `note` ends the marker.
-    pub fn text_noting(&mut self, note: &str) -> (String, u64) {
+    pub fn text_noting(&mut self, note: &str) -> (Cow<'_, str>, u64) {
+        if self.tail.is_empty() && self.omitted == 0 {
+            // The second alone is slower.
+            return (str::from_utf8(&self.head).map_or_else(|_| String::from_utf8_lossy(&self.head), Cow::from), 0);
+        }
         let (mut head, mut tail, mut omitted) = (&self.head[..], &*self.tail.make_contiguous(), self.omitted);
         let mut marker = String::new();
         if omitted > 0 {
@@ -71,7 +82,7 @@ impl Capture {
             marker = format!("\n[… {omitted} bytes left out{note} …]\n");
         }
         let text = String::from_utf8([head, marker.as_bytes(), tail].concat());
-        (text.unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned()), omitted)
+        (text.unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned()).into(), omitted)
     }
 }
 

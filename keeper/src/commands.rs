@@ -164,8 +164,10 @@ impl Keeper {
                     command.hear_confirmation();
                 }
                 may_go_on &= self.watchdog.excuse(&self.plan);
-                (ending.quarantined, ending.has_tried_to_listen) =
-                    (self.guards.quarantined(), command.has_tried_to_listen);
+                ending.has_tried_to_listen = command.has_tried_to_listen;
+                if command.socket.is_some() {
+                    ending.quarantined = self.guards.quarantined();
+                }
                 if ending.exit_code != 0 {
                     ending.reached = self.limits_reached();
                     // A resource limit keeps no count of its refusals.

@@ -231,8 +231,8 @@ class Connection:
         if chunks and not chunks[-1]:
             self._end()
         elif chunks and b"\n" in chunks[-1]:
-            lines, _, rest = b"".join(chunks).rpartition(b"\n")
-            messages = _parse(lines.decode())
+            last, end, rest = chunks[-1].rpartition(b"\n")
+            messages = _parse(b"".join((*chunks[:-1], last, end)).decode())
             with self._lock:
                 self._calls.extend([message for message in messages if "method" in message and "id" in message])
                 self._replies.extend([message for message in messages if not ("method" in message and "id" in message)])
@@ -345,12 +345,15 @@ def _finish(request: Request, error: ToolcellError | None) -> None:
 
 
 def _parse(lines: str) -> list[dict[str, Any]]:
-    text = "[" + lines.replace("\n", ",") + "]"
-    try:
-        messages: list[dict[str, Any]] = _decode(text)[0]
-    except ValueError:
-        # Python refuses to read an integer of several thousand digits at once.
-        messages = json.loads(text, parse_int=_long_integer)
+    messages, start = [], 0
+    while start < len(lines):
+        try:
+            message, end = _decode(lines, start)
+        except ValueError:
+            # Python refuses to read an integer of several thousand digits at once.
+            message, end = json.JSONDecoder(parse_int=_long_integer).raw_decode(lines, start)
+        messages.append(message)
+        start = end + 1
     return messages
 
 

@@ -117,7 +117,7 @@ impl Sink<'_> {
     pub fn finish(mut self) -> Kept {
         let (file, note) = self.overflow.and_then(Overflow::finish).unzip();
         let (text, omitted) = self.capture.text_noting(note.as_deref().unwrap_or_default());
-        Kept { text, omitted, file }
+        Kept { text: text.into_owned(), omitted, file }
     }
 }
 

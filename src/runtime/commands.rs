@@ -109,7 +109,7 @@ impl Environment for Arc<Place> {
             let notes = (memory_file("notes", &notes).context(WHAT)?, notes.len() as u64);
             let ((input, output), [stdin, stdout]) = self.streams(input, &private).context(WHAT)?;
             let input = input.map(pipe::Sender::from_owned_fd_unchecked).transpose().context(WHAT)?;
-            let (output, started) = (wakeups::reader(output).context(WHAT)?, Instant::now());
+            let output = wakeups::reader(output).context(WHAT)?;
             let fds = [program.as_fd(), notes.0.as_fd(), stdin.as_fd(), stdout.as_fd()];
             let keeper = keeper.open(Order::Start, &fds).await?;
             let (pid, pidfd) = keeper.started().await?;
@@ -117,7 +117,7 @@ impl Environment for Arc<Place> {
                 Pidfd(pidfd).offer_to_oom_killer(true);
             }
             let (place, ends) = (self.clone(), Some((keeper, Output(output))));
-            Ok(Box::new(Confined { place, pid, ends, input, notes, started, failure: None }) as Box<dyn Process>)
+            Ok(Box::new(Confined { place, pid, ends, input, notes, started: None, failure: None }) as Box<dyn Process>)
         })
     }
 
@@ -212,7 +212,8 @@ struct Confined {
     input: Option<pipe::Sender>,
     /// With the length that they began with.
     notes: (File, u64),
-    started: Instant,
+    /// When it was first read, since it may have waited for its command until then.
+    started: Option<Instant>,
     failure: Option<Error>,
 }
 
@@ -228,6 +229,7 @@ impl Process for Confined {
     fn read<'a>(&'a mut self, into: &'a mut Vec<u8>) -> BoxFuture<'a, Option<Result<Exit>>> {
         Box::pin(async move {
             let (keeper, output) = self.ends.as_mut().expect("it is not read after its exit");
+            let started = *self.started.get_or_insert_with(Instant::now);
             let ending = loop {
                 match tokio::select! { biased; report = keeper.report() => report, () = output.read(into) => return None }
                 {
@@ -240,7 +242,7 @@ impl Process for Confined {
             output.drain(into);
             let (keeper, output) = self.ends.take()?;
             self.place.lingering.spawn(self.place.clone().linger(keeper, output));
-            Some(self.failure.take().map_or(ending, Err).map(|ending| self.exit(ending)))
+            Some(self.failure.take().map_or(ending, Err).map(|ending| self.exit(ending, started)))
         })
     }
 
@@ -254,14 +256,14 @@ impl Process for Confined {
 }
 
 impl Confined {
-    fn exit(&self, ending: Ending) -> Exit {
+    fn exit(&self, ending: Ending, started: Instant) -> Exit {
         let Place { policy, memory_mb, proxy, .. } = &*self.place;
         let limit = ending.killed_for.or(ending.reached.first().copied());
         let remarks =
             (limit.map(|limit| format!("the cell reached its {}", policy.explain(limit, *memory_mb))).into_iter())
                 .chain(quarantine_notice(&ending))
                 .chain((ending.has_tried_to_listen && ending.exit_code != 0).then(|| NO_LOOPBACK.into()))
-                .chain(proxy.iter().flat_map(|proxy| proxy.refusals_since(self.started)));
+                .chain(proxy.iter().flat_map(|proxy| proxy.refusals_since(started)));
         Exit {
             code: if ending.exit_code < 0 { 128 - ending.exit_code } else { ending.exit_code },
             was_stopped: ending.was_stopped,

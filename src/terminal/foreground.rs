@@ -83,7 +83,7 @@ impl Finished {
         let mut capture = self.output;
         loop {
             let (mut output, omitted) = capture.text_noting("; write it to a file, or raise message_mb in the profile");
-            output.extend(why.as_ref().map(|why| format!("\n[{why}]")));
+            why.iter().for_each(|why| *output.to_mut() += &format!("\n[{why}]"));
             let reply = Reply {
                 output: &output,
                 exit_code,

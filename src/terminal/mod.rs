@@ -9,6 +9,7 @@ mod process;
 pub mod rules;
 mod running;
 pub mod shell;
+mod spare;
 mod syntax;
 pub mod watch;
 
@@ -31,9 +32,10 @@ use self::process::MAX_PROCESSES;
 use self::rules::{Action, Review};
 use self::running::Running;
 use self::shell::{Account, Invocation, Snapshot};
+use self::spare::Spare;
 use self::watch::Watch;
 use crate::broker::{Concern, Outcome};
-use crate::environment::{Environment, Exit, Input, MAX_ADDED_NOTES_BYTES};
+use crate::environment::{Command, Environment, Exit, Input, MAX_ADDED_NOTES_BYTES};
 use crate::sandbox::{Limits, Policy, TerminalOptions};
 use crate::util::shorten;
 use crate::worker::Workers;
@@ -82,6 +84,7 @@ pub struct Terminal {
     pub journal: Journal,
     /// `None` until a login shell has made one.
     snapshot: Mutex<Option<Arc<Snapshot>>>,
+    spare: Mutex<Option<Spare>>,
     processes: Mutex<Vec<Arc<Background>>>,
     places: Arc<Semaphore>,
     large_outputs: Semaphore,
@@ -106,6 +109,7 @@ impl Terminal {
             archive,
             journal: Journal::default(),
             snapshot: Mutex::default(),
+            spare: Mutex::default(),
             processes: Mutex::default(),
             places: Arc::new(Semaphore::new(MAX_PROCESSES)),
             large_outputs: Semaphore::new(foreground::MAX_LARGE),
@@ -128,6 +132,7 @@ impl Terminal {
         self.closed.cancel();
         self.commands.close();
         self.commands.wait().await;
+        self.spare.lock().take();
         self.environment.close().await;
         self.processes.lock().clear();
         self.journal.close();
@@ -149,6 +154,9 @@ impl Terminal {
     }
 
     async fn review(&self, command: &str) -> Result<Review> {
+        if let Some(review) = Review::if_plain(command) {
+            return Ok(review);
+        }
         let _turn = self.reviewing.lock().await;
         let review = REVIEWERS.ask(&command).await.map_err(|error| format!("could not check the command: {error}"))?;
         Ok(review.unwrap_or_else(Review::unreadable))
@@ -174,6 +182,7 @@ impl Terminal {
                 (false, true) => Input::Pipe,
                 (false, false) => Input::Empty,
             },
+            saves_state: !background,
         };
         let advice = if *background { "; send that with process \"write\", then \"close\"" } else { "" };
         let notes = Vec::from_iter(
@@ -188,22 +197,30 @@ impl Terminal {
         }
     }
 
-    async fn start(&self, invocation: &Invocation<'_>, snapshot: Option<&Snapshot>) -> Result<Running> {
-        let process = self.environment.start(invocation.after(snapshot)).await.map_err(|error| error.message)?;
+    async fn start(&self, command: Command) -> Result<Running> {
+        let process = self.environment.start(command).await.map_err(|error| error.message)?;
         Ok(Running::new(process, self.environment.sudo().unwrap_or_default()))
     }
 
     async fn run(
-        &self,
+        self: &Arc<Self>,
         invocation: &Invocation<'_>,
         timeout: Duration,
         asker: &Asker,
         mut notes: Vec<String>,
     ) -> Outcome {
         let before = self.snapshot.lock().clone();
-        let running = self.start(invocation, before.as_deref()).await?;
+        let running = match self.start_in_spare(invocation, before.as_ref()).await {
+            Some(running) => running,
+            None => self.start(invocation.after(before.as_deref())).await?,
+        };
         let mut finished = self.wait(running, timeout, asker).await.map_err(|error| error.message)?;
+        // One command is often all that a run has.
+        let is_repeated = before.is_some();
         notes.extend(self.remember(before, invocation, &finished.exit)?);
+        if is_repeated {
+            self.prepare_spare();
+        }
         notes.append(&mut finished.exit.remarks);
         let (is_large, limit) = (finished.is_large(), self.policy.profile.limits.message_bytes());
         let reply = move || finished.into_reply(note_of(notes), limit);
@@ -228,7 +245,9 @@ impl Terminal {
         if state.bytes() > MAX_ADDED_NOTES_BYTES {
             return Ok(Some(TOO_LARGE.into()));
         }
-        *shared = Some(Arc::new(state));
+        if shared.as_deref() != Some(&state) {
+            *shared = Some(Arc::new(state));
+        }
         Ok(account.has_moved.then(|| "the current folder was gone, so it started from the nearest one above".into()))
     }
 
@@ -255,7 +274,7 @@ impl Terminal {
             self.run(&probe, self.foreground_timeout(None)?, asker, Vec::new()).await?;
         }
         let snapshot = self.snapshot.lock().clone();
-        let mut running = self.start(invocation, snapshot.as_deref()).await?;
+        let mut running = self.start(invocation.after(snapshot.as_deref())).await?;
         let folder = snapshot.as_deref().and_then(Snapshot::folder).map(String::from_utf8_lossy);
         let mut cwd = folder.map_or_else(|| self.workspace.clone(), |folder| PathBuf::from(&*folder));
         cwd.extend(invocation.workdir);

@@ -1,5 +1,6 @@
 //! Holds a command line against `sandbox-profiles/commands.toml`.
 
+use std::panic::AssertUnwindSafe;
 use std::sync::{LazyLock, OnceLock};
 
 use regex::Regex;
@@ -74,7 +75,7 @@ impl Pattern {
     }
 }
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Review {
     pub matched: Vec<(Action, Concern)>,
     pub has_sudo: bool,
@@ -82,7 +83,16 @@ pub struct Review {
 
 impl Review {
     pub fn of(command: &str) -> Review {
-        let calls = TABLE.programs.calls_in(command);
+        Review::of_calls(TABLE.programs.calls_in(command))
+    }
+
+    /// For the commands that need no worker.
+    pub fn if_plain(command: &str) -> Option<Review> {
+        let calls = std::panic::catch_unwind(AssertUnwindSafe(|| TABLE.programs.calls_if_plain(command)));
+        calls.ok()?.map(Review::of_calls)
+    }
+
+    fn of_calls(calls: Vec<Call>) -> Review {
         let is_met = |rule: &&Rule| rule.when.iter().any(|condition| calls.iter().any(|call| condition.holds(call)));
         let matched = TABLE.rule.iter().filter(is_met);
         Review {
@@ -234,6 +244,14 @@ mod tests {
             assert!(rules_of(&command).contains(&"recursive-delete".into()), "{command}");
         }
         assert_eq!(rules_of("'r'\"m\" -\\r build"), ["recursive-delete"]);
+    }
+
+    #[test]
+    fn only_a_short_command_in_which_nothing_nests_is_plain() {
+        assert_eq!(Review::if_plain("make && sh -c 'rm -r a'"), Some(Review::of("rm -r a")));
+        for command in ["echo $(a)", "if if if", "sh -c 'i''f i''f'", &"a ".repeat(500)] {
+            assert_eq!(Review::if_plain(command), None, "{command}");
+        }
     }
 
     #[test]

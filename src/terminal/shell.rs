@@ -8,6 +8,8 @@ const PREPARE: &str = include_str!("../../runtime-stubs/shell.bash");
 /// On one line, so that the shell's messages have the command's own line numbers.
 const LAUNCH: &str = r#"read -rd '' -u 63 _toolcell; eval "$_toolcell"; builtin eval -- "$_toolcell_command" 63>&-; { _toolcell_save $?; } 2>&-"#;
 const _: () = assert!(NOTES_FD == 63);
+/// bash reads a pipe a byte at a time.
+const MAX_PIPED_BYTES: usize = 2000;
 /// Each shell sets these for itself.
 const OWN_VARIABLES: [&[u8]; 3] = [b"_", b"PWD", b"SHLVL"];
 
@@ -39,26 +41,44 @@ pub struct Invocation<'a> {
     pub workdir: Option<&'a str>,
     pub password: Option<&'a str>,
     pub input: Input,
+    pub saves_state: bool,
 }
 
 impl Invocation<'_> {
+    /// A shell that waits for its command, which then has no other input.
+    pub fn awaited(snapshot: &Snapshot) -> Command {
+        let waiting = Invocation { command: "", workdir: None, password: None, input: Input::Pipe, saves_state: true };
+        let mut command = waiting.after(Some(snapshot));
+        command.notes.truncate(command.notes.len() - waiting.order().len());
+        command
+    }
+
+    /// What to send such a shell, if one will do.
+    pub fn for_waiting_shell(&self) -> Option<Vec<u8>> {
+        let length = self.command.len() + self.workdir.map_or(0, str::len);
+        (self.input == Input::Empty && self.password.is_none() && length <= MAX_PIPED_BYTES).then(|| self.order())
+    }
+
+    fn order(&self) -> Vec<u8> {
+        // So that it is no option, and CDPATH has no say.
+        let workdir = self.workdir.map(|path| if path.starts_with('/') { path.into() } else { format!("./{path}") });
+        [workdir.as_deref().unwrap_or_default(), self.command, ""].join("\0").into()
+    }
+
     /// Without a snapshot, the shell logs in. No text may hold a NUL.
     pub fn after(&self, snapshot: Option<&Snapshot>) -> Command {
         let texts = |kinds: &[Kind], end: &[u8]| -> Vec<u8> {
             let entries = snapshot.into_iter().flat_map(|snapshot| &snapshot.0);
             entries.filter(|((kind, _), _)| kinds.contains(kind)).flat_map(|(_, text)| [text, end].concat()).collect()
         };
-        // So that it is no option, and CDPATH has no say.
-        let workdir = self.workdir.map(|path| if path.starts_with('/') { path.into() } else { format!("./{path}") });
-        let fields: [&[u8]; 8] = [
+        let fields: [&[u8]; 7] = [
             PREPARE.as_bytes(),
             &[&texts(&[Kind::Variable], b"\n")[..], if snapshot.is_some() { b":" } else { b"" }].concat(),
             &texts(&[Kind::Function, Kind::Alias], b"\n"),
             &texts(&[Kind::Folder], b""),
-            workdir.as_deref().unwrap_or_default().as_bytes(),
             self.password.unwrap_or_default().as_bytes(),
-            self.command.as_bytes(),
-            b"",
+            if self.saves_state { b"" } else { b"1" },
+            &self.order(),
         ];
         Command {
             arguments: ["--norc", "-c", LAUNCH, "bash"].map(Into::into).into(),

@@ -10,6 +10,11 @@ use brush_parser::word::{self, WordPiece, WordPieceWithSource};
 use brush_parser::{Parser, ParserOptions};
 use serde::Deserialize;
 
+const PLAIN_BYTES: usize = 400;
+/// All that can nest begins with one of these, or hides a keyword.
+const OPENINGS: [char; 5] = ['(', '{', '[', '`', '\\'];
+const COMPOUNDS: [&str; 9] = ["case", "coproc", "do", "for", "function", "if", "select", "until", "while"];
+
 /// One program in command position.
 #[derive(Clone, Debug, Default)]
 pub struct Call {
@@ -59,9 +64,20 @@ impl Programs {
     }
 
     pub fn calls_in(&self, text: &str) -> Vec<Call> {
-        let mut finder = Finder { programs: self, calls: Vec::new(), functions: Vec::new(), is_concurrent: false };
+        self.find(text, None).calls
+    }
+
+    /// The same in a time that is sure to be short, or `None`.
+    pub fn calls_if_plain(&self, text: &str) -> Option<Vec<Call>> {
+        let finder = self.find(text, Some(PLAIN_BYTES));
+        (finder.plain_bytes != Some(0)).then_some(finder.calls)
+    }
+
+    fn find(&self, text: &str, plain_bytes: Option<usize>) -> Finder<'_> {
+        let mut finder =
+            Finder { programs: self, calls: Vec::new(), functions: Vec::new(), is_concurrent: false, plain_bytes };
         finder.script(text);
-        finder.calls
+        finder
     }
 }
 
@@ -71,10 +87,22 @@ struct Finder<'a> {
     /// The definitions that it is inside.
     functions: Vec<String>,
     is_concurrent: bool,
+    /// If set, how much more it may parse, of text in which nothing nests. 0 once it has given up.
+    plain_bytes: Option<usize>,
 }
 
 impl Finder<'_> {
     fn script(&mut self, text: &str) {
+        if let Some(left) = &mut self.plain_bytes {
+            let nests = || {
+                text.contains(OPENINGS)
+                    || text.split(|letter: char| !letter.is_ascii_lowercase()).any(|word| COMPOUNDS.contains(&word))
+            };
+            *left = left.checked_sub(text.len()).filter(|_| !nests()).unwrap_or(0);
+            if *left == 0 {
+                return;
+            }
+        }
         match Parser::new(text.as_bytes(), &ParserOptions::default()).parse_program() {
             Ok(program) => program.complete_commands.iter().for_each(|list| self.list(list)),
             // bash runs the lines before a mistake, and may know a form that this parser does not.
