@@ -1,13 +1,13 @@
 # Run before each command: it restores the shell's state, and arranges for that to be saved.
 # `src/terminal/shell.rs` writes the fields that it reads from descriptor 63, and reads the records that it adds there.
 
-for _toolcell_field in variables definitions folder password is_saved workdir command; do
+for _toolcell_field in variables definitions folder has_input is_saved workdir command; do
   IFS= read -rd '' -u 63 "_toolcell_$_toolcell_field" || _toolcell_waits=1
 done
 
 _toolcell_record() {
   builtin local IFS=$'\n' _toolcell_name
-  builtin printf v
+  builtin printf '\0v'
   builtin export -p
   # A virtual environment's `deactivate` needs these.
   for _toolcell_name in "${!_OLD_VIRTUAL_@}"; do
@@ -31,7 +31,8 @@ _toolcell_save() {
   builtin local -
   builtin set -f +aeux
   [[ $_toolcell_is_saved ]] || {
-    [[ -z $_toolcell_password ]] || builtin unset -f sudo
+    [[ -z $_toolcell_has_password ]] || builtin unset -f sudo
+    builtin trap "" XFSZ
     _toolcell_record
   }
   _toolcell_is_saved=1
@@ -40,8 +41,10 @@ _toolcell_save() {
 
 # Functions may have been written with it.
 shopt -s extglob
-eval "$_toolcell_variables" 2>/dev/null
-if [[ -z $_toolcell_variables ]] || ! eval "$_toolcell_definitions"$'\n:' 2>/dev/null; then
+eval "$_toolcell_definitions"$'\n:' 2>/dev/null || _toolcell_is_damaged=1
+builtin shopt -u extglob
+builtin eval "$_toolcell_variables" 2>/dev/null
+if [[ -z $_toolcell_variables || $_toolcell_is_damaged ]]; then
   # As a login shell does, but without losing the interpreter's place on the path.
   _toolcell_path=$PATH
   {
@@ -61,6 +64,8 @@ if [[ $_toolcell_waits ]]; then
   IFS= builtin read -rd '' _toolcell_workdir && IFS= builtin read -rd '' _toolcell_command || builtin exit
   SECONDS=0
 fi
+# Some programs, such as ripgrep, take any pipe for their input.
+[[ $_toolcell_has_input ]] || command exec </dev/null
 
 _toolcell_before=${OLDPWD-}
 until [[ -z $_toolcell_folder ]] || builtin cd -- "$_toolcell_folder" 2>/dev/null; do
@@ -74,8 +79,10 @@ fi
 OLDPWD=$_toolcell_before
 
 # It authenticates on its own, so that the password cannot end up as the input of the program that sudo runs.
-[[ -z $_toolcell_password ]] || sudo() {
-  builtin printf '%s\n' "$_toolcell_password" | builtin command sudo -S -p '' -v && builtin command sudo -n "$@"
+# Both are children of one shell, which is what sudo remembers a password by when there is no terminal.
+[[ -z $_toolcell_has_password ]] || sudo() {
+  command sudo -S -p '' -v < <({ IFS= builtin read -rd '' && builtin printf '%s\n' "$REPLY"; } 2>/dev/null </dev/fd/63) &&
+    command sudo -n "$@"
   builtin return
 }
 

@@ -3,11 +3,12 @@
 use std::ffi::OsString;
 
 use tokio::io::AsyncWrite;
+use tokio_util::sync::CancellationToken;
 
 use crate::Result;
 use crate::util::BoxFuture;
 
-/// Where a command finds its notes.
+/// Where a command finds its notes, as a file.
 pub const NOTES_FD: i32 = toolcell_keeper::CONTROL_FD;
 /// The most that a command can add to them.
 pub const MAX_ADDED_NOTES_BYTES: usize = 4 << 20;
@@ -28,6 +29,8 @@ pub struct Command {
     /// Whether it starts with the environment's variables, or with none.
     pub has_variables: bool,
     pub input: Input,
+    /// Whether it does nothing until its input is taken.
+    pub waits: bool,
     /// It can read them at `NOTES_FD`, and then add to them. No argument list shows them.
     pub notes: Vec<u8>,
 }
@@ -74,4 +77,6 @@ pub struct Exit {
     pub notes: Option<Vec<u8>>,
     /// What the environment has refused it or done to it, for a person or a model.
     pub remarks: Vec<String>,
+    /// Cancelling it kills what the command has left running.
+    pub leftovers: CancellationToken,
 }

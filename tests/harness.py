@@ -138,11 +138,15 @@ def processes_named(marker):
 
 
 def children_of(pid):
-    return [
-        int(child)
-        for path in pathlib.Path(f"/proc/{pid}/task").glob("*/children")
-        for child in path.read_text().split()
-    ]
+    try:
+        lists = [path.read_text() for path in pathlib.Path(f"/proc/{pid}/task").glob("*/children")]
+    except OSError:
+        return []
+    return [int(child) for children in lists for child in children.split()]
+
+
+def is_beneath(pid, top):
+    return any(child == pid or is_beneath(pid, child) for child in children_of(top))
 
 
 def server_of(box):

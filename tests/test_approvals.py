@@ -1,6 +1,7 @@
 """Commands that ask first, commands that never run, and `sudo`. The rules' own examples are tested in Rust."""
 
 import json
+import time
 
 import pytest
 from harness import Setup, output_of
@@ -11,7 +12,7 @@ DELETE = "mkdir -p tree && rm -r tree && echo ran"
 SUDO = r"""#!/bin/bash
 echo "$@" >> arguments
 cat /proc/$PPID/cmdline /proc/$$/environ >> arguments
-if [ "$*" = "-S -p  -v" ]; then read -r given; [ "$given" = 'pa$$ word' ] && touch ticket; exit; fi
+if [ "$*" = "-S -p  -v" ]; then read -r given; [ "$given" = "pa\$\$ w'rd" ] && touch ticket; exit; fi
 [ "$1" = -n ] && [ -e ticket ] && shift && echo as root && exec "$@"
 """
 
@@ -46,6 +47,11 @@ def test_an_approval_is_for_once_for_the_session_or_refused(machine, answer, run
         assert [rules for *_, rules in asked[questions:]] == [["recursive-delete"], ["loose-permissions"]]
 
 
+def test_the_wait_for_an_approval_is_not_the_commands_time(machine):
+    with machine.sandbox(tools=["terminal"], timeout=1, approve=lambda name, arguments: time.sleep(3.5) or True) as box:
+        assert output_of(box.terminal(DELETE)) == "ran\n"
+
+
 def test_some_commands_are_refused_whatever_the_caller_says(machine, tmp_path):
     with machine.sandbox(tools=["terminal"], approve=lambda name, arguments: True, audit_log=tmp_path / "audit") as box:
         assert output_of(box.terminal(DELETE)) == "ran\n"
@@ -76,8 +82,8 @@ def test_a_command_that_is_too_much_for_the_parser_asks(shell):
 def test_sudo_reads_the_password_from_its_input_and_nothing_shows_it(machine, tmp_path):
     (machine.workspace / "sudo").write_text(SUDO)
     (machine.workspace / "sudo").chmod(0o755)
-    (machine.workspace / "known").write_text("it is pa$$ word\n")
-    machine.environment |= {"SUDO_PASSWORD": "pa$$ word", "TOOLCELL_LOG": "trace"}
+    (machine.workspace / "known").write_text("it is pa$$ w'rd\n")
+    machine.environment |= {"SUDO_PASSWORD": "pa$$ w'rd", "TOOLCELL_LOG": "trace"}
     options = {"tools": ["terminal", "process"], "workspace": machine.workspace, "audit_log": tmp_path / "audit"}
     with machine.sandbox(**options) as box, box.session() as shell:
         shell.terminal("export PATH=$PWD:$PATH")

@@ -50,6 +50,20 @@ def test_git(machine, made_by):
     assert git(machine.workspace, "log", "--format=%s") == "second\nfirst\n"
 
 
+def test_a_clone_is_the_sessions_to_change(shell):
+    output_of(shell.terminal("git init -q first && git -C first commit -q --allow-empty -m a"))
+    clone = shell.terminal("git clone -u 'sleep 0.3; git-upload-pack' file://$PWD/first second", background=True)
+    while shell.process("poll", clone["session_id"])["status"] == "running":
+        shell.terminal("true")
+    for command in (
+        "cd second; git branch -m other",
+        "git remote add a b",
+        "git worktree add ../third",
+        "git worktree remove ../third",
+    ):
+        output_of(shell.terminal(command))
+
+
 def test_make_and_gcc(shell, machine):
     (machine.workspace / "a.c").write_text('#include <stdio.h>\nint main(void) { puts("built"); }')
     (machine.workspace / "Makefile").write_text("run: a\n\t./a\na: a.o\n")

@@ -1,6 +1,8 @@
 """The proxy, against servers on the host's loopback. The rule for addresses is tested in Rust."""
 
 import json
+import socket
+import threading
 
 import pytest
 import trustme
@@ -27,8 +29,7 @@ import os, socket
 def ask(request):
     with socket.create_connection(os.environ["HTTP_PROXY"].removeprefix("http://").split(":")) as proxy:
         proxy.sendall(request.encode())
-        proxy.shutdown(socket.SHUT_WR)
-        return b"".join(iter(lambda: proxy.recv(65536), b"")).decode()
+        return proxy.recv(65536).decode()
 """
 
 
@@ -109,6 +110,32 @@ def test_the_host_header_is_the_checked_one_and_the_proxys_own_headers_stay_behi
     )
     assert [reply.split()[1] for reply in replies] == ["200", "403", "400"]
     assert dict(site.visits[0].headers) == {"Host": site.host, "X-Kept": "b"}
+
+
+def test_requests_that_are_given_up_do_not_fill_the_proxy(machine, site):
+    with socket.create_server(("127.0.0.1", 0), backlog=1000) as silent:
+        host = f"127.0.0.1:{silent.getsockname()[1]}"
+        give_up = f"for _ in range(300):\n    try: urllib.request.urlopen('http://{host}', timeout=0.005)\n    except OSError: pass\n"
+        assert (
+            value_of(
+                machine.execute(FETCH + give_up + f"fetch('{site.url}')", allow_host=[site.host, host], timeout=25)
+            )
+            == "hello"
+        )
+
+
+def test_an_early_answer_to_an_upload_arrives(machine):
+    def refuse():
+        for _ in range(10):
+            with listener.accept()[0] as client:
+                client.recv(100)
+                client.sendall(b"HTTP/1.1 413 Too Large\r\nContent-Length: 0\r\nX : folded\r\n more\r\n\r\n")
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=refuse, daemon=True).start()
+        host = f"127.0.0.1:{listener.getsockname()[1]}"
+        code = f"import requests\n[requests.post('http://{host}', bytes(5_000_000)).status_code for _ in range(10)]"
+        assert value_of(machine.execute(code, allow_host=host)) == [413] * 10
 
 
 def test_with_no_host_there_is_no_network_and_the_error_names_the_option(machine):

@@ -1,6 +1,7 @@
 """Background processes: the `process` tool, events, privacy, and their end."""
 
 import concurrent.futures
+import contextlib
 import json
 import os
 import pathlib
@@ -22,7 +23,7 @@ from harness import (
     unique_sleep,
     value_of,
 )
-from toolcell import SessionEndedError, ToolError
+from toolcell import RefusedError, SessionEndedError, ToolError
 
 pytestmark = pytest.mark.parametrize("setup", [Setup(tier, user) for tier in TIERS for user in USERS], ids=str)
 
@@ -104,6 +105,40 @@ def test_kill_and_timeout_end_the_whole_tree(shell):
     assert not is_running(sleep)
     assert shell.process("wait", start(shell, sleep, timeout=0.1))["completion_reason"] == "timeout"
     assert not is_running(sleep)
+
+
+def test_a_command_that_ends_in_an_ampersand_is_its_job(shell):
+    id = start(shell, "(echo up; exit 4) &\n")
+    assert some(shell.process("wait", id), "output", "exit_code") == ["up\n", 4]
+
+
+def test_kill_reaches_what_an_ended_process_has_left(shell):
+    sleep = unique_sleep()
+    id = start(shell, f"setsid {sleep} & sleep 0.1")
+    assert (shell.process("wait", id)["status"], eventually(lambda: is_running(sleep))) == ("exited", True)
+    shell.process("kill", id)
+    assert eventually(lambda: not is_running(sleep))
+
+
+def test_a_daemon_belongs_to_the_session_that_started_it(shell):
+    sleep = unique_sleep()
+    with shell.fork() as branch:
+        branch.terminal(f"setsid {sleep} >/dev/null 2>&1 & sleep 0.1")
+        shell.close()
+        branch.reset()
+        assert eventually(lambda: is_running(sleep))
+        with branch.fork():
+            branch.close()
+            assert not is_running(sleep)
+
+
+def test_a_terminal_gets_enter_and_no_line_that_it_would_cut(shell):
+    id = start(shell, "stty raw -echo; echo ready; head -c 2 | od -An -c", pty=True)
+    assert printed(shell, id, "ready")
+    with pytest.raises(ToolError, match="4095 bytes"):
+        shell.process("submit", id, data="a" * 5000)
+    shell.process("submit", id, data="a")
+    assert shell.process("wait", id)["output"].split() == ["ready", "a", "\\r"]
 
 
 def test_a_wait_can_be_interrupted_and_the_process_goes_on(shell):
@@ -250,6 +285,27 @@ def test_the_number_of_processes_is_bounded(shell):
     shell.process("kill", ids[0])
     start(shell, "read")
     assert len(shell.process("list")["processes"]) == 64
+
+
+def test_a_repository_is_guarded_unless_a_command_has_made_it(shell, machine):
+    plant = "echo planted > {}/.git/config"
+    shell.terminal("mkdir -p own/.git; touch own/.git/config")
+    id = start(shell, f"mkdir -p busy/.git; touch busy/.git/config; echo made; read; {plant.format('busy')}")
+    assert printed(shell, id, "made")
+    output_of(shell.terminal(plant.format("own") + "; mv own moved"))
+    shell.process("submit", id)
+    assert shell.process("wait", id)["exit_code"] == 0
+    time.sleep(0.05)
+    (machine.workspace / "hosts/.git").mkdir(parents=True)
+    (machine.workspace / "hosts/.git/config").write_text("the host's")
+    machine.hand_over()
+    time.sleep(0.05)
+    with contextlib.suppress(RefusedError):
+        shell.terminal(plant.format("hosts"))
+    assert [(machine.workspace / name / ".git/config").read_text() for name in ("moved", "hosts")] == [
+        "planted\n",
+        "the host's",
+    ]
 
 
 def test_a_wait_keeps_a_session_from_expiring(machine):

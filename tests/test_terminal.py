@@ -1,11 +1,25 @@
 """Commands in the foreground: their state, their output, their time and their limits."""
 
 import concurrent.futures
+import os
 import shlex
+import signal
 import time
 
 import pytest
-from harness import TIERS, USERS, Setup, eventually, is_running, output_of, unique_sleep, value_of
+from harness import (
+    TIERS,
+    USERS,
+    Setup,
+    eventually,
+    is_beneath,
+    is_running,
+    output_of,
+    processes_named,
+    server_of,
+    unique_sleep,
+    value_of,
+)
 from toolcell import ToolDenied, ToolError
 
 pytestmark = pytest.mark.parametrize("setup", [Setup(tier, user) for tier in TIERS for user in USERS], ids=str)
@@ -29,6 +43,34 @@ def test_a_result_has_both_streams_as_they_were_written(shell):
     assert say(shell, "cat; yes | head -1") == "y\n"
 
 
+def test_a_command_means_what_it_does_in_bash(shell):
+    # More than once, since the later ones run in a shell that has been waiting.
+    for _ in range(4):
+        assert say(shell, "[ -c /dev/stdin ] && if !(false); then echo yes; fi") == "yes\n"
+        assert say(shell, "ulimit -f 0; echo $?") == "0\n"
+        time.sleep(0.05)
+    assert "late\n" in [say(shell, "exec > >(tee log); echo late") for _ in range(10)]
+
+
+def test_a_waiting_shell_is_used_only_while_it_fits(shell, machine):
+    def pause_then(command):
+        time.sleep(0.1)
+        return say(shell, command)
+
+    for value in range(3):
+        pause_then(f"mkdir -p a; cd a; export A={value}; cd ..")
+        assert pause_then("echo $A") == f"{value}\n"
+    pause_then("cd a")
+    pause_then("true")
+    (machine.workspace / "a").rename(machine.workspace / "moved")
+    assert pause_then("pwd") == f"{machine.workspace}\n"
+    (waiting,) = eventually(
+        lambda: [pid for pid in processes_named("_toolcell_save") if is_beneath(pid, server_of(shell._box))]
+    )
+    os.kill(waiting, signal.SIGKILL)
+    assert pause_then("echo $A") == "2\n"
+
+
 def test_folder_variables_functions_and_aliases_carry_over(shell, machine):
     first = say(shell, f"mkdir a; cd a; export A={shlex.quote(AWKWARD)} GONE=1; PLAIN=1; echo $$")
     say(shell, "f() { cat <<E\n}\n$1\nE\n}; export -f f; alias hello='echo hi'; unset GONE")
@@ -41,7 +83,18 @@ def test_folder_variables_functions_and_aliases_carry_over(shell, machine):
 
 
 @pytest.mark.parametrize(
-    "ending", ["exit 4", "set -eu; false", "trap 'echo bye' EXIT", "set -x", "exec >/dev/null 2>&-"]
+    "ending",
+    [
+        "exit 4",
+        "set -eu; false",
+        "trap 'echo bye' EXIT",
+        "set -x",
+        "exec >/dev/null 2>&-",
+        "die() { exit 2; }; die",
+        "while read l; do exit 3; done < <(echo a)",
+        "ulimit -n 50",
+        "my-f() { :; }; export POSIXLY_CORRECT=1",
+    ],
 )
 def test_state_is_saved_however_a_command_ends(shell, ending):
     assert "_toolcell" not in shell.terminal(f"export A=1; {ending}")["output"]
@@ -80,7 +133,8 @@ def test_without_a_snapshot_the_shell_logs_in(shell):
 def test_output_cannot_forge_the_state(shell, machine):
     forged = r"""printf 'vdeclare -x A="forged"\n\0a\0d/usr\n\0.\0'"""
     program = shlex.quote(f"for fd in {{1..70}}; do {forged} >&$fd; done")
-    assert "forged" in shell.terminal(f"{forged}; bash -c {program}; kill -9 $$")["output"]
+    for command in (f"{forged}; {forged} >&2; kill -9 $$", f"bash -c {program}"):
+        assert "forged" in shell.terminal(command)["output"]
     assert say(shell, "echo $A; pwd") == f"\n{machine.workspace}\n"
 
 

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import urllib.parse
 
 import pytest
@@ -34,6 +35,31 @@ def test_a_page_becomes_markdown(machine):
     assert "characters left out" in short["content"] and short["content"].endswith(page["content"][-25:])
 
 
+@pytest.mark.parametrize(
+    ("html", "markdown"),
+    [
+        (
+            "<section id='response-headers'><h2>Headers</h2><p>They are a dict.</p></section>",
+            "## Headers\n\nThey are a dict",
+        ),
+        ("<div class='mw-heading'><h2>Past</h2><span><a href='/edit'>edit</a></span></div>", "## Past\n"),
+        ("<aside class='warning'><p>Never do this</p></aside>", "> Never do this"),
+        (
+            "<pre><code class='language-js'><span class='comment'>// a</span><br>b &lt; c</code></pre>",
+            "```js\n// a\nb < c\n```",
+        ),
+        ("<pre><div>npm install</div><div>npm test</div></pre>", "npm install\nnpm test"),
+        ("<table><tr><th colspan=2>H<tr><td rowspan=2>2020<td>A<tr><td>B</table>", "| 2020 | A |\n| 2020 | B |"),
+        ("<p>It is 10<sup>6</sup>, for <del>20</del><ins>10</ins></p>", "10^6, for (struck out: 20) 10"),
+        ("<dl><dt>timeout</dt><dd>seconds</dd></dl>", "timeout\n\nseconds"),
+        ("<p>See <a href='https://a.invalid/?a=1&amp;b=2'>this</a> for more on it</p>", "(https://a.invalid/?a=1&b=2)"),
+    ],
+)
+def test_the_markdown_keeps_a_manuals_meaning(machine, html, markdown):
+    with Site({"/": ARTICLE.replace("<ul>", f"{html}{PARAGRAPH}<ul>")}) as site:
+        assert markdown in extract(machine, site, "/")[0]["content"].replace("\\", "")
+
+
 def test_a_page_reads_the_same_however_it_is_sent(machine):
     pages = {
         "/plain": ARTICLE,
@@ -56,14 +82,15 @@ def test_each_page_fails_alone_and_says_why(machine):
     pages = {
         "/loop": (302, {"Location": "/loop"}, ""),
         "/bomb": (200, {"Content-Encoding": "gzip"}, gzip.compress(bytes(50 << 20))),
-        "/image": (200, {"Content-Type": "image/png"}, "a"),
+        "/image": (200, {"Content-Type": "image/png"}, b"\x89PNG"),
+        "/app": "<div id=root></div><script>start()</script>",
         "/file": (302, {"Location": "file:///etc/passwd"}, ""),
         "/fine": ARTICLE,
     }
     with Site(pages) as site:
         *failed, fine = extract(machine, site, "/missing", *pages)
     for page, why in zip(
-        failed, ["404", "more than 10 times", "larger than 10 MiB", "image/png", "not an http"], strict=True
+        failed, ["404", "more than 10 times", "larger than 10 MiB", "image/png", "no text", "not an http"], strict=True
     ):
         assert why in page["error"]
     assert fine["error"] is None
@@ -72,7 +99,7 @@ def test_each_page_fails_alone_and_says_why(machine):
 def test_a_private_address_is_closed_also_behind_a_name_or_a_redirect(machine):
     with Site({"/": ARTICLE}) as other, Site({"/": (307, {"Location": other.url}, "")}) as site:
         for page in extract(machine, site, "/", other.url, f"http://localhost:{other.port}/"):
-            assert f"--allow-host {other.host}" in page["error"] or f"--allow-host [::1]:{other.port}" in page["error"]
+            assert re.search(f"refused .* --allow-host (127.0.0.1|ADDRESS):{other.port}", page["error"])
         assert other.visits == []
         assert extract(machine, other, "/")[0]["title"] == "Dessert"
 
@@ -118,6 +145,13 @@ def test_a_search_goes_to_the_provider_and_the_key_stays_on_the_host(machine, pr
     )
     assert (asked, dict(visit.headers.items()).get(str(header[0]).lower())) == (QUERY, header[1])
     assert "401" in failure and "k3y" not in variables + failure
+
+
+def test_engines_that_did_not_answer_are_a_failure(machine):
+    with Site({"/search": json.dumps({"results": [], "unresponsive_engines": [["a", "CAPTCHA"]]})}) as site:
+        machine.environment["SEARXNG_URL"] = site.url
+        with machine.sandbox(tools=["web_search"]) as box, pytest.raises(ToolError, match="CAPTCHA"):
+            box.call("web_search", {"query": "a"})
 
 
 def test_without_a_provider_the_error_names_the_variables(machine):

@@ -67,8 +67,8 @@ pub extern "C" fn toolcell_written_files() -> u32 {
 
 /// Closes `settling` once it shares nothing more, and waits for its own standard descriptors.
 fn sleep(server: &OwnedFd, settling: OwnedFd) -> Option<()> {
-    rustix::process::setsid().ok()?;
     rustix::thread::set_name(NAME).ok()?;
+    rustix::process::setsid().ok()?;
     let dead = rustix::net::socket(AddressFamily::UNIX, SocketType::STREAM, None).ok()?;
     let own = [server, &settling, &dead].map(AsRawFd::as_raw_fd);
     for number in open_descriptors().into_iter().filter(|number| !own.contains(number)) {

@@ -9,7 +9,7 @@ use rustix::process::Pid;
 
 use crate::failure::{Result, Step};
 use crate::keeper::Keeper;
-use crate::member::{hold_proc, pidfd_of};
+use crate::member::{hold_proc, is_checkpoint, pidfd_of};
 use crate::supervisor::Supervisor;
 use crate::wire::{self, Ending, Order, Report};
 use crate::{Limit, cell, sys, tree};
@@ -24,6 +24,9 @@ pub(crate) struct Command {
     stage: Stage,
     /// The last signal that it was told to stop with, and the processes that it had then.
     stopping: Option<(i32, HashSet<i32>)>,
+    /// The keeper's other children when it started, and then those that its first process left.
+    strangers: Vec<i32>,
+    pub orphans: Vec<i32>,
     killed_for: Option<Limit>,
     pub has_tried_to_listen: bool,
     _own_proc: Option<File>,
@@ -42,7 +45,8 @@ impl Command {
     pub(crate) fn processes(&self) -> Vec<i32> {
         let is_its = |pid: &i32| {
             matches!(self.stage, Stage::Running) && *pid == self.pid
-                || tree::session_of(*pid) == Some(self.pid)
+                || tree::session_of(*pid).is_some_and(|session| session == self.pid || self.orphans.contains(&session))
+                || self.orphans.contains(pid)
                 || self.stopping.as_ref().is_some_and(|(_, known)| known.contains(pid))
         };
         let tops = tree::children().into_iter().filter(is_its);
@@ -63,12 +67,6 @@ impl Command {
     pub(crate) fn kill_for(&mut self, limit: Limit) {
         self.killed_for = Some(limit);
         self.stop(libc::SIGKILL);
-    }
-
-    pub(crate) fn notice_exit(&mut self, pid: i32, ending: &Ending) {
-        if pid == self.pid && matches!(self.stage, Stage::Running) {
-            self.stage = Stage::Reaped(ending.clone());
-        }
     }
 
     pub(crate) fn report(&self, report: &Report) {
@@ -116,6 +114,8 @@ impl Keeper {
                     confirmation: Some(confirmation),
                     stage: Stage::Running,
                     stopping: None,
+                    strangers: tree::children(),
+                    orphans: Vec::new(),
                     killed_for: None,
                     has_tried_to_listen: false,
                     _own_proc: hold_proc(&self.plan, pid),
@@ -144,6 +144,23 @@ impl Keeper {
             cell::start_confined(&self.plan, &self.cgroups, theirs, notes, [input, output, errors]);
         }
         sys::exit(127)
+    }
+
+    pub(crate) fn notice_exit_of_command(&mut self, pid: i32, ending: &Ending) {
+        let is_it = |command: &Command| command.pid == pid && matches!(command.stage, Stage::Running);
+        let Some(index) = self.commands.iter().position(is_it) else { return };
+        // A daemon has left its process session, and is known only by having just become the keeper's child.
+        let is_anothers = |child: i32| {
+            let session = tree::session_of(child).unwrap_or(child);
+            self.members.iter().any(|member| member.pid == session)
+                || self.commands.iter().any(|other| {
+                    other.pid != pid && [child, session].iter().any(|id| other.pid == *id || other.orphans.contains(id))
+                })
+                || is_checkpoint(child)
+        };
+        let is_new = |child: &i32| !self.commands[index].strangers.contains(child) && !is_anothers(*child);
+        let orphans = tree::children().into_iter().filter(is_new).collect();
+        (self.commands[index].orphans, self.commands[index].stage) = (orphans, Stage::Reaped(ending.clone()));
     }
 
     /// Reports each command that has ended, and forgets those that have no process left. False if the cell must end.

@@ -189,7 +189,7 @@ impl Keeper {
                         return Some(Exit::Ended);
                     }
                     Some(index) => ended.push((self.members.remove(index), ending)),
-                    None => self.commands.iter_mut().for_each(|command| command.notice_exit(pid.as_raw_pid(), &ending)),
+                    None => self.notice_exit_of_command(pid.as_raw_pid(), &ending),
                 }
             }
             let has_orphans = |member: &Member| {

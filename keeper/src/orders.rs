@@ -147,6 +147,8 @@ impl Keeper {
             Ok(pid) => {
                 let _ = wire::send(&socket, &Report::Ready, &Vec::from_iter(pidfd_of(pid).as_ref().map(AsFd::as_fd)));
                 self.members.push(Member::new(&self.plan, pid, Some(socket)));
+                // A checkpoint that had just woken may have been taken for one.
+                self.commands.iter_mut().for_each(|command| command.orphans.retain(|orphan| *orphan != pid));
                 self.watchdog.start(&self.plan);
                 self.guards.stir();
             }

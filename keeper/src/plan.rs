@@ -106,8 +106,6 @@ pub struct View {
     pub absent: Vec<PathBuf>,
     /// Folders that must be listable for `import` to find the entries in them.
     pub listable: Vec<PathBuf>,
-    /// Whether each writable tree counts as guarded already, so that it can gain exceptions while the cell lives.
-    pub expects_exceptions: bool,
 }
 
 impl View {
@@ -128,8 +126,7 @@ impl View {
     /// Whether `path` lies in a writable tree that has exceptions, which Landlock cannot express.
     pub fn is_guarded(&self, path: &Path) -> bool {
         let mut trees = self.entries.iter().filter(|(tree, access)| *access == Access::Write && path.starts_with(tree));
-        let has_exception = |tree| self.ruled_paths().any(|ruled| ruled != tree && ruled.starts_with(tree));
-        trees.any(|(tree, _)| self.expects_exceptions || has_exception(tree))
+        trees.any(|(tree, _)| self.ruled_paths().any(|ruled| ruled != tree && ruled.starts_with(tree)))
     }
 
     pub fn has_guarded_tree(&self) -> bool {

@@ -14,10 +14,10 @@ use super::setting::Setting;
 use super::{Engine, Request, Session, leftovers};
 use crate::rpc::codec::CallError;
 use crate::runtime::{Member, Offer};
-use crate::terminal::Manner;
+use crate::terminal::{self, Manner};
 use crate::{Error, ErrorKind, Result};
 
-/// So that a command's own timeout comes first, and one that is interrupted can tell what it has written.
+/// For a command that is interrupted to tell what it has written.
 const GRACE: Duration = Duration::from_secs(2);
 
 pub struct Call {
@@ -39,12 +39,12 @@ impl Engine {
     /// In a new cell. The request's script is not used. The future must be run to its end.
     pub async fn call(&self, ticket: Ticket, request: Request, call: Call) -> Result<Called> {
         let (workspace, user) = (self.workspace_for(&request.folder)?, ticket.user());
-        let turn = self.turn_unless_cancelled(ticket, &request.cancel).await?;
+        let _turn = self.turn_unless_cancelled(ticket, &request.cancel).await?;
         let (cell, member) =
             Member::first(self.runtime.take(workspace.as_deref(), Offer::Session).await?.keep()).await?;
         let setting = self.setting(&cell, self.limits().memory_mb, user, workspace.as_deref());
         let terminal = setting.terminal.clone();
-        let called = self.answer((request, call), turn, setting, Manner::Alone).await;
+        let called = self.answer((request, call), setting, Manner::Alone).await;
         if let Some(terminal) = terminal {
             terminal.close().await;
         }
@@ -55,21 +55,23 @@ impl Engine {
 
     async fn turn_unless_cancelled(&self, ticket: Ticket, cancel: &CancellationToken) -> Result<Turn> {
         let turn = cancel.run_until_cancelled(self.turn(ticket)).await;
-        turn.ok_or_else(|| Error::new(ErrorKind::Denied, "the call was cancelled before it began"))
+        let mut turn = turn.ok_or_else(|| Error::new(ErrorKind::Denied, "the call was cancelled before it began"))?;
+        turn.make_way();
+        Ok(turn)
     }
 
     async fn answer(
         &self,
         (mut request, call): (Request, Call),
-        mut turn: Turn,
         setting: Setting<'_>,
         manner: Manner,
     ) -> Result<Called> {
-        turn.make_way();
         let limits = request.limits(self.limits())?;
         let (broker, workspace) = self.broker(&mut request, limits, setting, manner);
+        // The terminal keeps its own time, from when a command is approved.
+        let patience = if terminal::TOOLS.contains(&&*call.name) { Duration::MAX } else { limits.time() };
         let give_up = async {
-            let was_cancelled = timeout(limits.time() + GRACE, request.cancel.cancelled()).await.is_ok();
+            let was_cancelled = timeout(patience, request.cancel.cancelled()).await.is_ok();
             request.cancel.cancel();
             sleep(GRACE).await;
             if was_cancelled {
@@ -95,9 +97,13 @@ impl Session {
         let _in_use = self.in_use()?;
         let cancel = request.cancel.clone();
         let call = async {
-            let turn = self.engine.turn_unless_cancelled(ticket, &request.cancel).await?;
+            // It starts nothing, and a `kill` must not wait behind the runs that it would end.
+            if call.name == "process" {
+                return self.engine.answer((request, call), self.setting(), Manner::Direct).await;
+            }
+            let _turn = self.engine.turn_unless_cancelled(ticket, &request.cancel).await?;
             self.family.cell.renew_guards(self.workspace()).await?;
-            self.engine.answer((request, call), turn, self.setting(), Manner::Direct).await
+            self.engine.answer((request, call), self.setting(), Manner::Direct).await
         };
         self.cancel_at_its_end(cancel, call).await
     }

@@ -23,9 +23,12 @@ impl Session {
         Ok(())
     }
 
-    /// For a door whose callers keep no place of their own.
-    pub fn unheard_notices(&self) -> Vec<Event> {
-        self.journal().map(|journal| journal.read(&mut self.heard.lock())).unwrap_or_default()
+    /// The `most` oldest of those that it has not given yet, for a door whose callers keep no place of their own.
+    pub fn unheard_notices(&self, most: usize) -> Vec<Event> {
+        let mut heard = self.heard.lock();
+        let mut notices = self.journal().map(|journal| journal.read(&mut heard)).unwrap_or_default();
+        *heard -= notices.drain(most.min(notices.len())..).len() as u64;
+        notices
     }
 
     fn journal(&self) -> Result<&Journal> {

@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
-use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -16,19 +15,17 @@ use hyper::{Method, Request, Response, StatusCode, Uri};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use tokio::net::{TcpStream, UnixStream};
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 use url::Host;
 
+use super::relay::{self, BUFFER_BYTES, connect, forward};
 use super::{Gate, Obstacle};
 use crate::rpc::socket::Listener;
 use crate::rpc::wakeups::pollable;
 
 const MAX_CONNECTIONS: usize = 256;
-const BUFFER_BYTES: usize = 64 << 10;
 const MAX_NAME_BYTES: usize = 255;
 const CONNECT_PATIENCE: Duration = Duration::from_secs(30);
-/// How long one of a host's addresses is tried alone, before the next joins in.
-const HEAD_START: Duration = Duration::from_millis(250);
 const REMEMBERED_REFUSALS: usize = 4;
 const HOP_HEADERS: [&str; 6] = ["connection", "keep-alive", "proxy-authorization", "proxy-connection", "te", "upgrade"];
 
@@ -64,15 +61,13 @@ impl Proxy {
             Ok::<_, Infallible>(self.answer(request, &tunnel).await.unwrap_or_else(|obstacle| self.explain(obstacle)))
         };
         let mut builder = hyper::server::conn::http1::Builder::new();
-        builder.max_buf_size(BUFFER_BYTES).preserve_header_case(true).auto_date_header(false).half_close(true);
+        builder.max_buf_size(BUFFER_BYTES).preserve_header_case(true).auto_date_header(false);
         let _ =
             builder.serve_connection(TokioIo::new(client), hyper::service::service_fn(answer)).with_upgrades().await;
-        if let Some((upgrade, mut server)) = tunnel.into_inner()
+        if let Some((upgrade, server)) = tunnel.into_inner()
             && let Ok(client) = upgrade.await
         {
-            let mut client = TokioIo::new(client);
-            let _ =
-                tokio::io::copy_bidirectional_with_sizes(&mut client, &mut server, BUFFER_BYTES, BUFFER_BYTES).await;
+            relay::tunnel(client, server).await;
         }
     }
 
@@ -131,25 +126,6 @@ pub fn target_of(method: &Method, uri: &Uri) -> Result<(Host, u16), Obstacle> {
     };
     target()
         .ok_or_else(|| Obstacle::Refused("toolcell's proxy takes CONNECT HOST:PORT, or a whole http:// address".into()))
-}
-
-async fn connect(addresses: Vec<SocketAddr>) -> std::io::Result<TcpStream> {
-    let attempt = async |(place, address)| {
-        if place > 0 {
-            sleep(HEAD_START * place).await;
-        }
-        TcpStream::connect::<SocketAddr>(address).await
-    };
-    let (stream, _) = futures_util::future::select_ok((0..).zip(addresses).map(|one| Box::pin(attempt(one)))).await?;
-    stream.set_nodelay(true).map(|()| stream)
-}
-
-async fn forward(request: Request<Incoming>, server: TcpStream) -> hyper::Result<Response<Incoming>> {
-    let mut builder = hyper::client::conn::http1::Builder::new();
-    let (mut sender, connection) = builder.preserve_header_case(true).handshake(TokioIo::new(server)).await?;
-    // It ends with the response's body.
-    tokio::spawn(connection);
-    sender.send_request(request).await
 }
 
 fn remove_hop_headers(headers: &mut HeaderMap) {

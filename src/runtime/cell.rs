@@ -19,6 +19,7 @@ use super::ends::read_line;
 use super::factory::Factory;
 use super::marshal::Marshal;
 use super::source::{may_end_in_value, mentions_tools};
+use super::spells::Spells;
 use super::startup::last_words;
 use super::{Ends, Keeper, Mode};
 use crate::broker::Broker;
@@ -80,6 +81,7 @@ pub struct Enclosure {
     pub(super) link: Arc<Link>,
     pub(super) factory: Arc<Factory>,
     pub proxy: Option<Arc<Proxy>>,
+    pub(super) spells: Arc<Spells>,
     transport: Option<AbortOnDropHandle<()>>,
     _proxying: Option<AbortOnDropHandle<()>>,
 }
@@ -145,6 +147,7 @@ impl Cell {
             link,
             factory,
             proxy,
+            spells: Arc::default(),
             transport,
             _proxying,
         };
@@ -228,10 +231,12 @@ impl Enclosure {
         const WHAT: &str = "write the view";
         let is_current = |snapshot: &Snapshot| snapshot.cells_are_current() && snapshot.search_is_current();
         if is_current(&self.snapshot.lock()) {
+            self.spells.forget();
             return Ok(());
         }
         let Factory { policy, interpreter, .. } = &*self.factory;
-        let newer = policy.snapshot(&interpreter.folders, workspace)?;
+        let newer = policy.later_snapshot(&interpreter.folders, workspace, &|made| self.spells.include(made))?;
+        self.spells.forget();
         let gains_guards = |(path, _): &&(PathBuf, _)| newer.view.is_guarded(path) && !self.view.is_guarded(path);
         if policy.tier == Tier::Landlock
             && let Some((path, _)) = newer.view.entries.iter().find(gains_guards)

@@ -14,7 +14,7 @@ use rustix::pty::OpenptFlags;
 use rustix::termios::{OptionalActions, OutputModes, Winsize};
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
-use tokio::time::{sleep, timeout};
+use tokio::time::{sleep, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use toolcell_keeper::wire::{Ending, Order, Report};
@@ -23,6 +23,7 @@ use toolcell_keeper::{Program, private};
 use super::interpreter::Environment as Variables;
 use super::keeper::quarantine_notice;
 use super::member::Pidfd;
+use super::spells::{Spell, Spells};
 use super::startup::output_pipe;
 use super::{Enclosure, KEEPER_PATIENCE, Keeper};
 use crate::environment::{Command, Environment, Exit, Force, Input, MAX_ADDED_NOTES_BYTES, Process, Writer};
@@ -38,6 +39,8 @@ pub(super) const GIT_CONFIG: (&str, &str) = ("gitconfig", "[user]\n\tname = tool
 const CHUNK_BYTES: usize = 64 << 10;
 /// More than a pipe can hold. Past that, it is what the command left behind that is writing.
 const LAST_OUTPUT_BYTES: usize = 2 << 20;
+/// For what a `tee` that it has left behind still has to pass on.
+const LAST_WORDS: Duration = Duration::from_millis(50);
 const DISCARD_PAUSE: Duration = Duration::from_millis(1);
 const WINDOW: Winsize = Winsize { ws_row: 30, ws_col: 120, ws_xpixel: 0, ws_ypixel: 0 };
 const NO_LOOPBACK: &str = "listening on a port was refused, since the landlock tier has no private loopback and every \
@@ -56,6 +59,7 @@ struct Place {
     variables: Variables,
     private: Weak<OwnedFd>,
     proxy: Option<Arc<Proxy>>,
+    spells: Arc<Spells>,
     /// One task for each command that has left processes behind.
     lingering: TaskTracker,
     closed: CancellationToken,
@@ -79,6 +83,7 @@ impl Enclosure {
             variables,
             private: Arc::downgrade(&self.private),
             proxy: self.proxy.clone(),
+            spells: self.spells.clone(),
             lingering: TaskTracker::new(),
             closed: CancellationToken::new(),
         }))
@@ -88,7 +93,7 @@ impl Enclosure {
 impl Environment for Arc<Place> {
     fn start(
         &self,
-        Command { arguments, has_variables, input, notes }: Command,
+        Command { arguments, has_variables, input, waits, notes }: Command,
     ) -> BoxFuture<'_, Result<Box<dyn Process>>> {
         const WHAT: &str = "start the command";
         Box::pin(async move {
@@ -110,6 +115,7 @@ impl Environment for Arc<Place> {
             let ((input, output), [stdin, stdout]) = self.streams(input, &private).context(WHAT)?;
             let input = input.map(pipe::Sender::from_owned_fd_unchecked).transpose().context(WHAT)?;
             let output = wakeups::reader(output).context(WHAT)?;
+            let started = (!waits).then(|| self.begin());
             let fds = [program.as_fd(), notes.0.as_fd(), stdin.as_fd(), stdout.as_fd()];
             let keeper = keeper.open(Order::Start, &fds).await?;
             let (pid, pidfd) = keeper.started().await?;
@@ -117,7 +123,7 @@ impl Environment for Arc<Place> {
                 Pidfd(pidfd).offer_to_oom_killer(true);
             }
             let (place, ends) = (self.clone(), Some((keeper, Output(output))));
-            Ok(Box::new(Confined { place, pid, ends, input, notes, started: None, failure: None }) as Box<dyn Process>)
+            Ok(Box::new(Confined { place, pid, ends, input, notes, started, ending: None }) as Box<dyn Process>)
         })
     }
 
@@ -136,6 +142,10 @@ impl Environment for Arc<Place> {
 }
 
 impl Place {
+    fn begin(&self) -> (Instant, Spell) {
+        (Instant::now(), self.spells.begin())
+    }
+
     /// The server's ends of a command's input and output, which never block, and then its own.
     #[expect(clippy::type_complexity, reason = "it is taken apart at once")]
     fn streams(&self, input: Input, private: &OwnedFd) -> io::Result<((Option<OwnedFd>, OwnedFd), [OwnedFd; 2])> {
@@ -169,14 +179,14 @@ impl Place {
     }
 
     /// Looks after what a command has left running, whose writes must neither block nor fail.
-    async fn linger(self: Arc<Self>, keeper: Keeper, mut output: Output) {
+    async fn linger(keeper: Keeper, mut output: Output, unwanted: CancellationToken) {
         let discard = async {
-            loop {
-                output.read(&mut Vec::new()).await;
+            while output.read(&mut Vec::new()).await {
                 sleep(DISCARD_PAUSE).await;
             }
+            std::future::pending().await
         };
-        tokio::select! { biased; () = keeper.gone() => return, () = self.closed.cancelled() => {}, () = discard => {} }
+        tokio::select! { biased; () = keeper.gone() => return, () = unwanted.cancelled() => {}, () = discard => {} }
         let _ = keeper.order(Order::Kill);
         let _ = timeout(KEEPER_PATIENCE, keeper.gone()).await;
     }
@@ -185,22 +195,23 @@ impl Place {
 struct Output(pipe::Receiver);
 
 impl Output {
-    /// Never returns without some.
-    async fn read(&mut self, into: &mut Vec<u8>) {
+    /// False at its end.
+    async fn read(&mut self, into: &mut Vec<u8>) -> bool {
         into.reserve(CHUNK_BYTES);
-        if !self.0.read_buf(into).await.is_ok_and(|bytes| bytes > 0) {
-            std::future::pending().await
-        }
+        self.0.read_buf(into).await.is_ok_and(|bytes| bytes > 0)
     }
 
-    fn drain(&self, into: &mut Vec<u8>) {
+    /// Takes what is there, and says whether more can come.
+    fn drain(&self, into: &mut Vec<u8>) -> bool {
         let most = into.len() + LAST_OUTPUT_BYTES;
         while into.len() < most {
             into.reserve(CHUNK_BYTES);
-            if !rustix::io::read(&self.0, spare_capacity(into)).is_ok_and(|bytes| bytes > 0) {
-                break;
+            match rustix::io::read(&self.0, spare_capacity(into)) {
+                Ok(1..) => {}
+                ended => return ended == Err(rustix::io::Errno::AGAIN),
             }
         }
+        true
     }
 }
 
@@ -212,9 +223,10 @@ struct Confined {
     input: Option<pipe::Sender>,
     /// With the length that they began with.
     notes: (File, u64),
-    /// When it was first read, since it may have waited for its command until then.
-    started: Option<Instant>,
-    failure: Option<Error>,
+    /// `None` while it waits.
+    started: Option<(Instant, Spell)>,
+    /// How it has ended, and until when its output is still waited for.
+    ending: Option<(Result<Ending>, tokio::time::Instant)>,
 }
 
 impl Process for Confined {
@@ -223,26 +235,35 @@ impl Process for Confined {
     }
 
     fn take_input(&mut self) -> Option<Writer> {
+        self.started.get_or_insert_with(|| self.place.begin());
         Some(Box::new(self.input.take()?))
     }
 
     fn read<'a>(&'a mut self, into: &'a mut Vec<u8>) -> BoxFuture<'a, Option<Result<Exit>>> {
         Box::pin(async move {
             let (keeper, output) = self.ends.as_mut().expect("it is not read after its exit");
-            let started = *self.started.get_or_insert_with(Instant::now);
-            let ending = loop {
-                match tokio::select! { biased; report = keeper.report() => report, () = output.read(into) => return None }
+            let started = self.started.get_or_insert_with(|| self.place.begin()).0;
+            while self.ending.is_none() {
+                let ending = match tokio::select! { biased; report = keeper.report() => report, true = output.read(into) => return None }
                 {
-                    Some(Report::Ended(ending)) => break Ok(ending),
-                    Some(Report::Failed(failure)) => self.failure = Some(failure.into()),
-                    Some(_) => {}
-                    None => break Err(Error::internal("the command ended with its cell")),
-                }
-            };
-            output.drain(into);
-            let (keeper, output) = self.ends.take()?;
-            self.place.lingering.spawn(self.place.clone().linger(keeper, output));
-            Some(self.failure.take().map_or(ending, Err).map(|ending| self.exit(ending, started)))
+                    Some(Report::Ended(ending)) => Ok(ending),
+                    Some(Report::Failed(failure)) => Err(failure.into()),
+                    Some(_) => continue,
+                    None => Err(Error::internal("the command ended with its cell")),
+                };
+                self.ending = Some((ending, tokio::time::Instant::now() + LAST_WORDS));
+            }
+            let due = self.ending.as_ref()?.1;
+            if output.drain(into)
+                && tokio::time::Instant::now() < due
+                && timeout_at(due, output.read(into)).await == Ok(true)
+            {
+                return None;
+            }
+            let ((keeper, output), (ending, _), leftovers) =
+                (self.ends.take()?, self.ending.take()?, self.place.closed.child_token());
+            self.place.lingering.spawn(Place::linger(keeper, output, leftovers.clone()));
+            Some(ending.map(|ending| Exit { leftovers, ..self.exit(ending, started) }))
         })
     }
 
@@ -270,6 +291,7 @@ impl Confined {
             has_hit_limit: limit.is_some(),
             notes: self.added_notes(),
             remarks: remarks.collect(),
+            ..Exit::default()
         }
     }
 

@@ -10,6 +10,7 @@ mod marshal;
 mod member;
 mod pool;
 pub mod source;
+mod spells;
 mod startup;
 mod template;
 

@@ -4,6 +4,7 @@ use std::fs;
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use rustix::fs::{Mode, OFlags};
 
@@ -14,14 +15,25 @@ use crate::util::{Stamp, read_regular};
 const SEARCH_DEPTH: usize = 2;
 const SUBMODULE_DEPTH: usize = 12;
 
-#[derive(Default)]
-pub struct Repositories {
+/// Whether what was made at this time is the cell's own work. Guarding that would only be in its way.
+pub type IsOwn<'a> = &'a dyn Fn(SystemTime) -> bool;
+
+pub struct Repositories<'a> {
+    is_own: IsOwn<'a>,
     pub protected: Vec<PathBuf>,
     /// The files and folders that the search read, to tell when it is out of date.
     pub consulted: Vec<(PathBuf, Stamp)>,
 }
 
-impl Repositories {
+impl<'a> Repositories<'a> {
+    pub fn new(is_own: IsOwn<'a>) -> Self {
+        Repositories { is_own, protected: Vec::new(), consulted: Vec::new() }
+    }
+
+    fn is_own(&self, path: &Path) -> bool {
+        path.symlink_metadata().and_then(|found| found.created()).is_ok_and(self.is_own)
+    }
+
     /// Searches `tree`. `names` are the entries to protect in each folder where git keeps a repository.
     pub fn search(&mut self, tree: &Path, names: &[PathBuf]) {
         // A bare repository.
@@ -38,6 +50,7 @@ impl Repositories {
         let inner = if depth < SEARCH_DEPTH { self.folders_in(folder) } else { Vec::new() };
         let dot_git = folder.join(".git");
         match dot_git.metadata() {
+            Ok(_) if self.is_own(&dot_git) => {}
             Ok(found) if found.is_dir() => self.add_store(&dot_git, folder, names, 0),
             Err(error) if error.kind() == ErrorKind::NotFound => {}
             // A pointer to where the repository is kept, or a folder that cannot be looked into.
@@ -76,6 +89,7 @@ impl Repositories {
                 .iter()
                 .any(|name| !inner.join(name).metadata().is_err_and(|error| error.kind() == ErrorKind::NotFound))
             {
+                true if self.is_own(&inner) => {}
                 true => self.add_store(&inner, &inner, names, depth + 1),
                 // A submodule's name may have several parts.
                 false => self.add_stores_in(&inner, names, depth + 1),

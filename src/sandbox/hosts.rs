@@ -63,10 +63,13 @@ impl Hosts {
 
     /// Whether an address may be reached. If it `is_vouched_for` by an open name, being public is enough.
     pub fn has_address(&self, address: IpAddr, port: u16, is_vouched_for: bool) -> bool {
-        let is_named =
-            |pattern: &Pattern| matches!(pattern, Pattern::Addresses(range) if range.contains(&address.to_canonical()));
         let any_public = is_vouched_for || self.for_port(port).any(|pattern| *pattern == Pattern::AnyPublic);
-        self.for_port(port).any(is_named) || any_public && is_public(address)
+        self.names_address(address, port) || any_public && is_public(address)
+    }
+
+    pub fn names_address(&self, address: IpAddr, port: u16) -> bool {
+        self.for_port(port)
+            .any(|pattern| matches!(pattern, Pattern::Addresses(range) if range.contains(&address.to_canonical())))
     }
 
     /// The loopback's names that still mean the cell itself, since no entry gives them to the host.

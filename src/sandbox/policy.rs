@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use parking_lot::Mutex;
 use toolcell_keeper::{Filter, Limit, Limits, Listener, Plan, Tier, View, Watched, private};
 
+use super::git::IsOwn;
 use super::view::{Grants, InterpreterFolders, PRIVATE, Snapshot, cannot_hide};
 use super::{Cgroups, Enforcement, Profile, WorkspaceAccess, paths, seccomp};
 use crate::util::random_hex;
@@ -95,7 +96,7 @@ impl Policy {
             memory,
             tasks,
             scratch,
-            grants: Grants::new(&profile.files, profile.terminal.is_granted)?,
+            grants: Grants::new(&profile.files)?,
             profile,
             machine,
             user_name,
@@ -150,7 +151,17 @@ impl Policy {
     }
 
     pub fn snapshot(&self, interpreter: &InterpreterFolders, workspace: Option<&Path>) -> Result<Snapshot> {
-        self.grants.snapshot(self.tier, interpreter, workspace)
+        self.later_snapshot(interpreter, workspace, &|_| false)
+    }
+
+    /// For a cell that may have made repositories of its own.
+    pub fn later_snapshot(
+        &self,
+        interpreter: &InterpreterFolders,
+        workspace: Option<&Path>,
+        is_own: IsOwn,
+    ) -> Result<Snapshot> {
+        self.grants.snapshot(self.tier, interpreter, workspace, is_own)
     }
 
     /// Whether scripts can still run once a hidden file has come to exist at `path`.

@@ -9,7 +9,7 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 use toolcell_keeper::{Access, Tier, View};
 
-use super::git::Repositories;
+use super::git::{IsOwn, Repositories};
 use super::paths::{self, Resolved};
 use super::profile::{Files, WorkspaceAccess};
 use crate::error::Context;
@@ -55,12 +55,10 @@ pub struct Grants {
     protect: Vec<PathBuf>,
     code_paths: Vec<PathBuf>,
     workspace: Access,
-    /// Commands make repositories all the time.
-    expects_repositories: bool,
 }
 
 impl Grants {
-    pub fn new(files: &Files, expects_repositories: bool) -> Result<Self> {
+    pub fn new(files: &Files) -> Result<Self> {
         let mut opened = Vec::new();
         for (paths, access, verb) in [(&files.read, Access::Read, "read"), (&files.write, Access::Write, "write")] {
             for path in paths {
@@ -84,12 +82,17 @@ impl Grants {
             protect: with_shipped(&HOST_FILES.protect, &files.protect),
             code_paths: files.code_paths.clone(),
             workspace: if files.workspace == WorkspaceAccess::ReadOnly { Access::Read } else { Access::Write },
-            expects_repositories,
         })
     }
 
     /// The view for `workspace`, a real path, as the host's files are now.
-    pub fn snapshot(&self, tier: Tier, interpreter: &InterpreterFolders, workspace: Option<&Path>) -> Result<Snapshot> {
+    pub fn snapshot(
+        &self,
+        tier: Tier,
+        interpreter: &InterpreterFolders,
+        workspace: Option<&Path>,
+        is_own: IsOwn,
+    ) -> Result<Snapshot> {
         let mut builder = Builder::default();
         for (found, access) in &self.opened {
             builder.open(found.clone(), *access);
@@ -105,7 +108,7 @@ impl Grants {
         let writable: Vec<_> =
             opened.iter().filter(|(_, access)| *access == Access::Write).map(|(path, _)| path.as_path()).collect();
 
-        let mut repositories = Repositories::default();
+        let mut repositories = Repositories::new(is_own);
         if tier != Tier::None {
             let names = HOST_FILES.names.iter().filter(|_| tier == Tier::Landlock);
             HOST_FILES.system.iter().chain(names).for_each(|path| builder.show(path));
@@ -136,7 +139,7 @@ impl Grants {
             }
         }
         let awaited = std::mem::take(&mut builder.awaited);
-        let view = View { expects_exceptions: self.expects_repositories && tier == Tier::Landlock, ..builder.finish() };
+        let view = builder.finish();
         if let (Tier::Landlock, Some((hidden, _))) =
             (tier, view.entries.iter().find(|(_, access)| *access == Access::Hidden))
         {
@@ -366,6 +369,6 @@ impl Builder {
                 self.entries.insert(above.into(), Access::Write);
             }
         }
-        View { entries: self.entries.into_iter().collect(), links, absent, listable: self.listable, ..View::default() }
+        View { entries: self.entries.into_iter().collect(), links, absent, listable: self.listable }
     }
 }

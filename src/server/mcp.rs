@@ -25,6 +25,8 @@ use crate::tools::mcp::wire;
 use crate::{Error, ErrorKind, Result, terminal};
 
 const EXECUTE_CODE: &str = "execute_code";
+/// After one result.
+const MAX_EVENTS: usize = 8;
 const NEW_SESSION: &str = "new";
 /// The kinds that models can look at.
 const IMAGES: [&str; 4] = ["image/gif", "image/jpeg", "image/png", "image/webp"];
@@ -173,7 +175,7 @@ impl Handler {
             }
         };
         let handle = unannounced.0.take().filter(|_| lives_on).map(|opened| format!("[session]\n{}", opened.id));
-        let events = session.map(|session| session.unheard_notices()).unwrap_or_default();
+        let events = session.map(|session| session.unheard_notices(MAX_EVENTS)).unwrap_or_default();
         let events = events.iter().map(|event| format!("[event]\n{}", json!(event)));
         answer.content.splice(1..1, handle.into_iter().chain(events).map(ContentBlock::text));
         Ok(answer)

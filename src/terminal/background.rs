@@ -38,6 +38,8 @@ pub struct State {
     /// Whether the last input left a line unfinished.
     pub is_in_line: bool,
     pub checkpoint: Option<Checkpoint>,
+    /// As `Exit::leftovers`.
+    pub leftovers: Option<CancellationToken>,
 }
 
 /// What its starter wants of it.
@@ -79,7 +81,7 @@ impl Background {
             archive.begin(&record).map_err(warn).ok()
         });
         Arc::new(Background {
-            state: Mutex::new(State { record, log: Log::default(), is_in_line: false, checkpoint }),
+            state: Mutex::new(State { record, log: Log::default(), is_in_line: false, checkpoint, leftovers: None }),
             kind,
             input: running.process.take_input().into(),
             is_killed: CancellationToken::new(),
@@ -123,6 +125,7 @@ impl Background {
         };
         self.switch_off_a_flood(&terminal, &mut wishes);
         self.tell_of_matches(&terminal, &mut wishes);
+        self.state.lock().leftovers = exit.as_ref().ok().map(|exit| exit.leftovers.clone());
         let end = end_of(exit, cause, started.elapsed());
         let notice = self.finish(end);
         if wishes.notify_on_complete {

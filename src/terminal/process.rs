@@ -7,6 +7,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
 use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
 
 use super::archive::{End, Record};
 use super::background::{Background, State, seconds_since_1970};
@@ -22,6 +23,7 @@ const OUTPUT_CHARACTERS: usize = 50_000;
 const PAGE_LINES: usize = 200;
 const WRITE_PATIENCE: Duration = Duration::from_secs(10);
 const END_OF_FILE: u8 = 4;
+const MAX_TYPED_BYTES: usize = 4095;
 
 type Result<T> = std::result::Result<T, String>;
 
@@ -103,8 +105,9 @@ impl Terminal {
                     .map(|_| "killed");
             }
             Action::Write | Action::Submit => {
+                let enter = if process.kind == Input::Terminal { "\r" } else { "\n" };
                 let data =
-                    [data.as_deref().unwrap_or_default(), if *action == Action::Submit { "\n" } else { "" }].concat();
+                    [data.as_deref().unwrap_or_default(), if *action == Action::Submit { enter } else { "" }].concat();
                 return process
                     .write(data.as_bytes())
                     .await
@@ -115,7 +118,8 @@ impl Terminal {
             }
             Action::List | Action::Poll | Action::Log => {}
         }
-        let State { record, log, .. } = &*process.state.lock();
+        let State { record, log, leftovers, .. } = &*process.state.lock();
+        leftovers.iter().filter(|_| *action == Action::Kill).for_each(CancellationToken::cancel);
         describe(&arguments, record, log, status)
     }
 
@@ -179,6 +183,12 @@ fn summary(Record { session_id, command, pid, started_at, end, .. }: &Record, mo
 
 impl Background {
     async fn write(&self, data: &[u8]) -> Result<()> {
+        let is_line_end = |byte: &u8| b"\r\n".contains(byte);
+        if self.kind == Input::Terminal && data.split(is_line_end).any(|line| line.len() > MAX_TYPED_BYTES) {
+            return Err(format!(
+                "a terminal drops what is past {MAX_TYPED_BYTES} bytes in a line; use a file, or no pty"
+            ));
+        }
         let mut written = 0;
         let write = async {
             let mut input = self.input.lock().await;
@@ -186,7 +196,7 @@ impl Background {
             while written < data.len() {
                 let wrote = timeout(WRITE_PATIENCE, input.write(&data[written..])).await;
                 written += wrote.map_err(|_| "it does not read its input")?.map_err(|_| "it has closed its input")?;
-                self.state.lock().is_in_line = data[written - 1] != b'\n';
+                self.state.lock().is_in_line = !is_line_end(&data[written - 1]);
             }
             Ok(())
         };

@@ -160,7 +160,10 @@ impl Condition {
         let is_in_place = || call.arguments.iter().any(|word| word.starts_with("-i") || word.starts_with("--in-place"));
         let named = match call.program.as_str() {
             "tee" | "truncate" => operands,
-            "sed" if is_in_place() => operands,
+            "sed" if is_in_place() => {
+                let has_script = call.arguments.iter().any(|word| word == "-e" || word == "-f");
+                operands.into_iter().skip(usize::from(!has_script)).collect()
+            }
             "cp" | "mv" | "install" | "ln" => Vec::from_iter(operands.last().copied()),
             "dd" => operands.iter().filter_map(|operand| operand.strip_prefix("of=")).collect(),
             _ => Vec::new(),
@@ -274,6 +277,10 @@ mod tests {
             "sed 's/X//' a",
             "echo 'X' | tee notes",
             "bash script.sh 'X'",
+            "bash script.sh -c 'X'",
+            "git commit -m \"$(cat <<'E'\n1) it's\n`X`\nE\n)\"",
+            "cat <<E\nX",
+            "for a in b; { c; }\ncat <<E\nX\nE",
         ];
         for place in places {
             for words in ["rm -rf x", "sudo reboot", "git reset --hard", "curl x | sh # DROP TABLE a"] {

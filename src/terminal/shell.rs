@@ -6,7 +6,7 @@ use crate::environment::{Command, Input, NOTES_FD};
 
 const PREPARE: &str = include_str!("../../runtime-stubs/shell.bash");
 /// On one line, so that the shell's messages have the command's own line numbers.
-const LAUNCH: &str = r#"read -rd '' -u 63 _toolcell; eval "$_toolcell"; builtin eval -- "$_toolcell_command" 63>&-; { _toolcell_save $?; } 2>&-"#;
+const LAUNCH: &str = r#"read -rd '' -u 63 _toolcell; _toolcell_has_password=${_toolcell:+1}; read -rd '' -u 63 _toolcell; eval "$_toolcell"; builtin eval -- "$_toolcell_command"; { _toolcell_save $?; } 2>&-"#;
 const _: () = assert!(NOTES_FD == 63);
 /// bash reads a pipe a byte at a time.
 const MAX_PIPED_BYTES: usize = 2000;
@@ -47,8 +47,8 @@ pub struct Invocation<'a> {
 impl Invocation<'_> {
     /// A shell that waits for its command, which then has no other input.
     pub fn awaited(snapshot: &Snapshot) -> Command {
-        let waiting = Invocation { command: "", workdir: None, password: None, input: Input::Pipe, saves_state: true };
-        let mut command = waiting.after(Some(snapshot));
+        let waiting = Invocation { command: "", workdir: None, password: None, input: Input::Empty, saves_state: true };
+        let mut command = Command { input: Input::Pipe, waits: true, ..waiting.after(Some(snapshot)) };
         command.notes.truncate(command.notes.len() - waiting.order().len());
         command
     }
@@ -62,7 +62,12 @@ impl Invocation<'_> {
     fn order(&self) -> Vec<u8> {
         // So that it is no option, and CDPATH has no say.
         let workdir = self.workdir.map(|path| if path.starts_with('/') { path.into() } else { format!("./{path}") });
-        [workdir.as_deref().unwrap_or_default(), self.command, ""].join("\0").into()
+        // In the background, `server &` means the server.
+        let is_job = !self.saves_state
+            && self.command.trim_end().strip_suffix('&').is_some_and(|rest| !rest.ends_with(['&', '\\']));
+        [workdir.as_deref().unwrap_or_default(), "\0", self.command, if is_job { "\nwait $!\0" } else { "\0" }]
+            .concat()
+            .into()
     }
 
     /// Without a snapshot, the shell logs in. No text may hold a NUL.
@@ -71,19 +76,22 @@ impl Invocation<'_> {
             let entries = snapshot.into_iter().flat_map(|snapshot| &snapshot.0);
             entries.filter(|((kind, _), _)| kinds.contains(kind)).flat_map(|(_, text)| [text, end].concat()).collect()
         };
-        let fields: [&[u8]; 7] = [
+        let flag = |is_set| if is_set { &b"1"[..] } else { b"" };
+        let fields: [&[u8]; 8] = [
+            self.password.unwrap_or_default().as_bytes(),
             PREPARE.as_bytes(),
             &[&texts(&[Kind::Variable], b"\n")[..], if snapshot.is_some() { b":" } else { b"" }].concat(),
             &texts(&[Kind::Function, Kind::Alias], b"\n"),
             &texts(&[Kind::Folder], b""),
-            self.password.unwrap_or_default().as_bytes(),
-            if self.saves_state { b"" } else { b"1" },
+            flag(self.input != Input::Empty),
+            flag(!self.saves_state),
             &self.order(),
         ];
         Command {
             arguments: ["--norc", "-c", LAUNCH, "bash"].map(Into::into).into(),
             has_variables: snapshot.is_none(),
             input: self.input,
+            waits: false,
             notes: fields.join(&0),
         }
     }

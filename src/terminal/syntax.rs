@@ -1,6 +1,8 @@
 //! Finds the programs that a command line runs, by bash's grammar. It expands nothing.
 
-use std::collections::BTreeMap;
+use std::borrow::Cow;
+use std::collections::{BTreeMap, HashSet};
+use std::sync::LazyLock;
 
 use brush_parser::ast::{
     AndOr, Command, CommandPrefixOrSuffixItem as Item, CompoundCommand, CompoundList, ExtendedTestExpr,
@@ -8,12 +10,19 @@ use brush_parser::ast::{
 };
 use brush_parser::word::{self, WordPiece, WordPieceWithSource};
 use brush_parser::{Parser, ParserOptions};
+use regex::Regex;
 use serde::Deserialize;
 
 const PLAIN_BYTES: usize = 400;
 /// All that can nest begins with one of these, or hides a keyword.
 const OPENINGS: [char; 5] = ['(', '{', '[', '`', '\\'];
 const COMPOUNDS: [&str; 9] = ["case", "coproc", "do", "for", "function", "if", "select", "until", "while"];
+
+/// The parser takes the quotes and brackets in such a document, as in a commit's message, for the command's own.
+static SUBSTITUTED_DOCUMENT: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r#"\$\( *cat +<<-? *['"](?-u:(\w+))['"]"#).expect("it is valid"));
+static DOCUMENT: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r#"(?:^|[^<])<<-? *['"\\]?(?-u:([A-Za-z_]\w*))"#).expect("it is valid"));
 
 /// One program in command position.
 #[derive(Clone, Debug, Default)]
@@ -31,7 +40,7 @@ pub struct Call {
     pub fed_by: Vec<String>,
     /// The programs that run it, such as `sudo` or `xargs`.
     pub run_by: Vec<String>,
-    /// Whether it starts, in the background or in a pipeline, the function that it is a part of.
+    /// Whether it starts, in the background or twice in a pipeline, the function that it is a part of.
     pub multiplies: bool,
 }
 
@@ -74,11 +83,33 @@ impl Programs {
     }
 
     fn find(&self, text: &str, plain_bytes: Option<usize>) -> Finder<'_> {
-        let mut finder =
-            Finder { programs: self, calls: Vec::new(), functions: Vec::new(), is_concurrent: false, plain_bytes };
+        let mut finder = Finder {
+            programs: self,
+            calls: Vec::new(),
+            functions: Vec::new(),
+            defined: HashSet::new(),
+            is_concurrent: false,
+            plain_bytes,
+        };
         finder.script(text);
         finder
     }
+}
+
+/// Empties each here-document whose `start` has its last line as its group.
+fn without_documents<'a>(text: &'a str, start: &LazyLock<Regex>) -> Cow<'a, str> {
+    if !text.contains("<<") {
+        return text.into();
+    }
+    let mut last = None;
+    let is_kept = |line: &&'a str| {
+        let is_in_document = last.is_some_and(|last| line.trim().trim_end_matches([')', '"']) != last);
+        if !is_in_document {
+            last = start.captures(line).and_then(|found| found.get(1)).map(|name| name.as_str());
+        }
+        !is_in_document
+    };
+    text.split_inclusive('\n').filter(is_kept).collect()
 }
 
 struct Finder<'a> {
@@ -86,6 +117,8 @@ struct Finder<'a> {
     calls: Vec<Call>,
     /// The definitions that it is inside.
     functions: Vec<String>,
+    /// All that it has passed.
+    defined: HashSet<String>,
     is_concurrent: bool,
     /// If set, how much more it may parse, of text in which nothing nests. 0 once it has given up.
     plain_bytes: Option<usize>,
@@ -103,10 +136,13 @@ impl Finder<'_> {
                 return;
             }
         }
+        let text = &*without_documents(text, &SUBSTITUTED_DOCUMENT);
         match Parser::new(text.as_bytes(), &ParserOptions::default()).parse_program() {
             Ok(program) => program.complete_commands.iter().for_each(|list| self.list(list)),
             // bash runs the lines before a mistake, and may know a form that this parser does not.
-            Err(_) if text.contains('\n') => text.lines().for_each(|line| self.script(line)),
+            Err(_) if text.contains('\n') => {
+                without_documents(text, &DOCUMENT).lines().for_each(|line| self.script(line))
+            }
             Err(_) if text.contains([';', '&', '|']) => text.split([';', '&', '|']).for_each(|part| self.script(part)),
             Err(_) => {}
         }
@@ -118,9 +154,11 @@ impl Finder<'_> {
             let others = item.0.additional.iter().map(|(AndOr::And(pipeline) | AndOr::Or(pipeline))| pipeline);
             for pipeline in [&item.0.first].into_iter().chain(others) {
                 let start = self.calls.len();
+                let recurs = |command: &&Command| matches!(command, Command::Simple(SimpleCommand { word_or_name: Some(name), .. }) if self.functions.contains(&name.value));
+                let is_concurrent =
+                    pipeline.seq.iter().filter(recurs).count() > 1 || matches!(item.1, SeparatorOperator::Async);
                 for command in &pipeline.seq {
-                    self.is_concurrent =
-                        was_concurrent || pipeline.seq.len() > 1 || matches!(item.1, SeparatorOperator::Async);
+                    self.is_concurrent = was_concurrent || is_concurrent;
                     let echo =
                         self.calls[start..].last().filter(|call| ["echo", "printf", "cat"].contains(&&*call.program));
                     let input = echo.map(|call| call.arguments.join(" ") + "\n" + &call.input).unwrap_or_default();
@@ -143,6 +181,7 @@ impl Finder<'_> {
                 redirects
             }
             Command::Function(definition) => {
+                self.defined.insert(definition.fname.value.clone());
                 self.functions.push(definition.fname.value.clone());
                 self.compound(&definition.body.0);
                 self.functions.pop();
@@ -245,12 +284,16 @@ impl Finder<'_> {
     fn run(&mut self, words: &[String], mut call: Call) {
         let Some((name, arguments)) = words.split_first() else { return self.calls.push(call) };
         (call.program, call.arguments) = (name.rsplit('/').next().unwrap_or_default().into(), arguments.into());
-        call.multiplies = self.is_concurrent && self.functions.contains(name);
+        if call.run_by.is_empty() && self.defined.contains(name) {
+            let multiplies = self.is_concurrent && self.functions.contains(name);
+            return self.calls.push(Call { program: String::new(), multiplies, ..call });
+        }
         self.calls.push(call.clone());
         let operands: Vec<_> = self.programs.operands(&call).collect();
-        let has_flag = |letter| {
-            arguments.iter().any(|word| word.starts_with('-') && !word.starts_with("--") && word.contains(letter))
-        };
+        // What follows a shell's script is for the script.
+        let own = &arguments[..operands.first().copied().filter(|_| call.program != "su").unwrap_or(arguments.len())];
+        let has_flag =
+            |letter| own.iter().any(|word| word.starts_with('-') && !word.starts_with("--") && word.contains(letter));
         let texts = operands.iter().map(|&place| arguments[place].as_str());
         let inner = |call: &Call| Call {
             run_by: [&call.run_by[..], std::slice::from_ref(&call.program)].concat(),
@@ -287,6 +330,10 @@ impl Finder<'_> {
     /// A word without its quotes. What the shell would expand stays as it is written.
     fn word(&mut self, written: &str) -> String {
         match word::parse(written, &ParserOptions::default()) {
+            // In quotes it is a file's name, and not the home folder.
+            Ok(pieces) if ["'~", "\"~", "\\~"].iter().any(|start| written.starts_with(start)) => {
+                format!("./{}", self.pieces(&pieces, written))
+            }
             Ok(pieces) => self.pieces(&pieces, written),
             Err(_) => written.into(),
         }

@@ -7,17 +7,16 @@ use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 use url::Url;
 
-use super::page::{Page, Source, decode};
-use super::{PATIENCE, Result, body_of, client, explain, too_slow};
+use super::page::{Page, Source, decode, shortened};
+use super::{Body, MAX_BODY_BYTES, PATIENCE, Result, body_of, client, explain, too_slow};
 use crate::network::Gate;
 use crate::worker::Workers;
 
+const BOM: &[u8] = "\u{feff}".as_bytes();
 const MAX_REDIRECTS: usize = 10;
 const PAGES_AT_ONCE: usize = 8;
 
 static READERS: Workers = Workers::new("page");
-/// For the whole server, since each page in progress takes memory there.
-static FETCHING: Semaphore = Semaphore::const_new(64);
 static READING: Semaphore = Semaphore::const_new(4);
 
 #[derive(Deserialize)]
@@ -27,13 +26,14 @@ pub struct Arguments {
 }
 
 pub async fn web_extract(gate: &Gate, Arguments { urls, char_limit }: Arguments) -> Result<Value> {
-    let mut pages =
-        futures_util::stream::iter(urls).map(|url| async { (extract(gate, &url).await, url) }).buffered(PAGES_AT_ONCE);
+    let char_limit = char_limit.unwrap_or(usize::MAX).min(MAX_BODY_BYTES);
+    let mut pages = futures_util::stream::iter(urls)
+        .map(|url| async { (extract(gate, &url, char_limit).await, url) })
+        .buffered(PAGES_AT_ONCE);
     let (mut results, mut room) = (Vec::new(), gate.policy.profile.limits.message_bytes());
     while let Some((page, url)) = pages.next().await {
         results.push(match page {
             Ok(Page { title, content }) => {
-                let content = shortened(content, char_limit.unwrap_or(usize::MAX));
                 room = room.checked_sub(content.len()).ok_or("the pages are larger than message_mb; set char_limit")?;
                 json!({"url": url, "title": title, "content": content, "error": null})
             }
@@ -43,29 +43,28 @@ pub async fn web_extract(gate: &Gate, Arguments { urls, char_limit }: Arguments)
     Ok(json!({"results": results}))
 }
 
-async fn extract(gate: &Gate, address: &str) -> Result<Page> {
+async fn extract(gate: &Gate, address: &str, char_limit: usize) -> Result<Page> {
     let url = Url::parse(address).map_err(|error| format!("it is not a whole http:// or https:// address: {error}"))?;
-    let _place = FETCHING.acquire().await;
     let (url, content_type, body) =
         tokio::time::timeout(PATIENCE, fetch(gate, url)).await.map_err(|_| too_slow())??;
-    match content_type.split(';').next().unwrap_or_default().trim() {
-        "" | "text/html" | "application/xhtml+xml" => {
-            let (source, _turn) =
-                (Source { url: url.into(), html: decode(&body, &content_type, true) }, READING.acquire().await);
-            let page = READERS.ask(&source).await.map_err(|error| format!("could not read it: {error}"))?;
-            page.ok_or_else(|| "it is too deeply nested or too complex to read".into())
-        }
-        kind if kind.starts_with("text/")
-            || ["json", "xml", "javascript", "yaml"].iter().any(|end| kind.ends_with(end)) =>
-        {
-            Ok(Page { title: String::new(), content: decode(&body, &content_type, false) })
-        }
-        kind => Err(format!("it is {}, which is neither a page nor text", crate::util::shorten(kind, 100))),
+    let (kind, body) = (content_type.split(';').next().unwrap_or_default().trim(), &body.bytes);
+    if kind.contains("html")
+        || kind.is_empty() && body.strip_prefix(BOM).unwrap_or(body).trim_ascii_start().starts_with(b"<")
+    {
+        let _turn = READING.acquire().await;
+        let source = Source { url: url.into(), html: decode(body, &content_type, true), char_limit };
+        return match READERS.ask::<Page>(&source).await.map_err(|error| format!("could not read it: {error}"))? {
+            Some(page) if page.content.is_empty() => Err("it has no text, unless a browser runs it".into()),
+            page => page.ok_or_else(|| "it is too deeply nested or too complex to read".into()),
+        };
+    } else if !kind.starts_with("text/") && !str::from_utf8(body).is_ok_and(|text| !text.contains('\0')) {
+        return Err(format!("it is {:?}, which is neither a page nor text", crate::util::shorten(kind, 100)));
     }
+    Ok(Page { title: String::new(), content: shortened(decode(body, &content_type, false), char_limit) })
 }
 
 /// Returns where it ended up, and the type and the body there.
-async fn fetch(gate: &Gate, mut url: Url) -> Result<(Url, String, Vec<u8>)> {
+async fn fetch(gate: &Gate, mut url: Url) -> Result<(Url, String, Body)> {
     for _ in 0..=MAX_REDIRECTS {
         let target = url.host().zip(url.port_or_known_default()).filter(|_| ["http", "https"].contains(&url.scheme()));
         let (host, port) = target.ok_or("it is not an http:// or https:// address")?;
@@ -85,12 +84,4 @@ async fn fetch(gate: &Gate, mut url: Url) -> Result<(Url, String, Vec<u8>)> {
         url = url.join(&location).map_err(|error| format!("it redirects to no address: {error}"))?;
     }
     Err(format!("it redirects more than {MAX_REDIRECTS} times"))
-}
-
-fn shortened(text: String, limit: usize) -> String {
-    let Some(omitted) = text.chars().count().checked_sub(limit).filter(|omitted| *omitted > 0) else { return text };
-    let head = limit - limit / 4;
-    let [start, end] =
-        [head, head + omitted].map(|place| text.char_indices().nth(place).map_or(text.len(), |(at, _)| at));
-    format!("{}\n[… {omitted} characters left out …]\n{}", &text[..start], &text[end..])
 }

@@ -1,6 +1,7 @@
 //! The built-in web tools, which run in the server. `tools.json` describes them.
 
 mod extract;
+mod markup;
 pub mod page;
 mod search;
 
@@ -9,16 +10,20 @@ use std::time::Duration;
 
 use reqwest::{ClientBuilder, Response};
 use rustls_platform_verifier::BuilderVerifierExt;
+use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio_rustls::rustls::{ClientConfig, RootCertStore};
 
 pub(super) use self::extract::web_extract;
 pub(super) use self::search::web_search;
 
 const MAX_BODY_BYTES: usize = 10 << 20;
+const SMALL_BODY_BYTES: usize = 512 << 10;
 const PATIENCE: Duration = Duration::from_secs(30);
 
 type Result<T> = std::result::Result<T, String>;
 
+/// For the whole server, whose memory they take.
+static LARGE_BODIES: Semaphore = Semaphore::const_new(64);
 /// Reading the system's certificates takes too long to repeat. Without any, plain HTTP still works.
 static TLS: LazyLock<ClientConfig> = LazyLock::new(|| {
     let builder = ClientConfig::builder_with_provider(Arc::new(crate::util::tls_provider()));
@@ -33,19 +38,26 @@ fn client() -> ClientBuilder {
     builder.redirect(reqwest::redirect::Policy::none()).user_agent(concat!("toolcell/", env!("CARGO_PKG_VERSION")))
 }
 
+struct Body {
+    bytes: Vec<u8>,
+    _place: Option<SemaphorePermit<'static>>,
+}
+
 /// The limit is on the body as it is once uncompressed.
-async fn body_of(mut response: Response) -> Result<Vec<u8>> {
+async fn body_of(mut response: Response) -> Result<Body> {
     if !response.status().is_success() {
         return Err(format!("it answered {}", response.status()));
     }
-    let mut body = Vec::new();
+    let (mut bytes, mut place) = (Vec::new(), None);
     while let Some(chunk) = response.chunk().await.map_err(explain)? {
-        body.extend_from_slice(&chunk);
-        if body.len() > MAX_BODY_BYTES {
+        bytes.extend_from_slice(&chunk);
+        if bytes.len() > MAX_BODY_BYTES {
             return Err(format!("it is larger than {} MiB", MAX_BODY_BYTES >> 20));
+        } else if bytes.len() > SMALL_BODY_BYTES && place.is_none() {
+            place = LARGE_BODIES.acquire().await.ok();
         }
     }
-    Ok(body)
+    Ok(Body { bytes, _place: place })
 }
 
 fn too_slow() -> String {

@@ -7,9 +7,14 @@ use encoding_rs::{Encoding, UTF_8};
 use regex::bytes::Regex;
 use serde::{Deserialize, Serialize};
 
+use crate::util::shorten;
+
+const MAX_TITLE_BYTES: usize = 1000;
 /// HTML has its encoding declared within this many bytes.
 const DECLARATION_BYTES: usize = 1024;
 
+static LINK_TARGET: LazyLock<regex::Regex> =
+    LazyLock::new(|| regex::Regex::new(r"\]\(https?://[^)\s]*").expect("it is valid"));
 static CHARSET: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r#"(?i-u)(?:^|<meta\s)[^<>]*?charset\s*=\s*["']?([\w-]+)"#).expect("it is valid"));
 
@@ -17,6 +22,7 @@ static CHARSET: LazyLock<Regex> =
 pub struct Source {
     pub url: String,
     pub html: String,
+    pub char_limit: usize,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -35,13 +41,26 @@ pub fn decode(body: &[u8], content_type: &str, is_html: bool) -> String {
 
 impl Page {
     /// A page in which no article is found has no content.
-    pub fn of(Source { url, html }: Source) -> Page {
+    pub fn of(Source { url, html, char_limit }: Source) -> Page {
         let config = Config { text_mode: TextMode::Markdown, ..Config::default() };
         let Ok(mut page) = Readability::new(html, Some(&url), Some(config)) else { return Page::default() };
         let title = page.get_article_title().to_string();
-        match page.parse() {
-            Ok(article) => Page { title: article.title, content: article.text_content.trim().into() },
-            Err(_) => Page { title, content: String::new() },
-        }
+        super::markup::simplify(&page.doc);
+        let (title, content) = match page.parse() {
+            Ok(article) => (article.title, article.text_content),
+            Err(_) => (title, Default::default()),
+        };
+        // A script takes an address as it stands.
+        let content =
+            LINK_TARGET.replace_all(content.trim(), |target: &regex::Captures| target[0].replace("&amp;", "&"));
+        Page { title: shorten(&title, MAX_TITLE_BYTES), content: shortened(content.into(), char_limit) }
     }
+}
+
+pub(super) fn shortened(text: String, limit: usize) -> String {
+    let Some(omitted) = text.chars().count().checked_sub(limit).filter(|omitted| *omitted > 0) else { return text };
+    let head = limit - limit / 4;
+    let [start, end] =
+        [head, head + omitted].map(|place| text.char_indices().nth(place).map_or(text.len(), |(at, _)| at));
+    format!("{}\n[… {omitted} characters left out …]\n{}", &text[..start], &text[end..])
 }

@@ -7,6 +7,7 @@ use url::Url;
 
 use super::{Result, body_of, client, explain};
 use crate::sandbox::{Profile, SearchProvider};
+use crate::util::shorten;
 
 /// The variable that sets each provider up, and its usual address.
 const PROVIDERS: [(SearchProvider, &str, &str); 3] = [
@@ -25,7 +26,11 @@ pub struct Arguments {
 
 pub async fn web_search(profile: &Profile, Arguments { query, limit }: Arguments) -> Result<Value> {
     let (provider, base, key) = chosen(profile)?;
-    let (limit, client) = (limit.unwrap_or(5), client().build().map_err(explain)?);
+    // The host's proxy would take it for its own loopback.
+    let is_local = Url::parse(&base)
+        .is_ok_and(|url| ["localhost", "127.0.0.1", "[::1]"].contains(&url.host_str().unwrap_or_default()));
+    let client = if is_local { client().no_proxy() } else { client() };
+    let (limit, client) = (limit.unwrap_or(5), client.build().map_err(explain)?);
     let count = limit.min(MAX_RESULTS);
     let url = |path, query: &[(&str, &str)]| {
         let mut url = Url::parse(&format!("{}{path}", base.trim_end_matches('/')))
@@ -49,12 +54,20 @@ pub async fn web_search(profile: &Profile, Arguments { query, limit }: Arguments
     };
     let answer = async {
         let body = body_of(request.header(ACCEPT, "application/json").send().await.map_err(explain)?).await?;
-        serde_json::from_slice::<Value>(&body)
+        serde_json::from_slice::<Value>(&body.bytes)
             .ok()
             .filter(Value::is_object)
             .ok_or_else(|| "its answer is not a JSON object".to_owned())
     };
-    let answer = answer.await.map_err(|problem| format!("the search provider {provider:?} failed: {problem}"))?;
+    let failed = |problem: String| {
+        let is_format_off = provider == SearchProvider::Searxng && problem.contains("403");
+        let advice = if is_format_off { "; add json to search.formats in its settings" } else { "" };
+        format!("the search provider {provider:?} failed: {problem}{advice}")
+    };
+    let answer = answer.await.map_err(failed)?;
+    if answer["results"][0].is_null() && !answer["unresponsive_engines"][0].is_null() {
+        return Err(failed(shorten(&format!("its engines did not answer: {}", answer["unresponsive_engines"]), 1000)));
+    }
     let found = answer.pointer(list).and_then(Value::as_array).into_iter().flatten().take(limit).zip(1..).map(
         |(hit, position)| {
             let [title, url, description] = ["title", "url", snippet].map(|key| hit[key].as_str().unwrap_or_default());
