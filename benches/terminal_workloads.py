@@ -101,8 +101,14 @@ def exit_event(targets: Targets) -> None:
         event = process_registry.completion_queue.get(timeout=10)
         return time.time() - float(event["output"].split()[-1])
 
+    def floor() -> float:
+        with subprocess.Popen(["bash", "-c", command], stdout=subprocess.PIPE) as process:
+            process.wait()
+            return time.time() - float(process.communicate()[0])
+
     with _session() as session:
-        timings = compare("a background process's exit to its event", {"toolcell": ours, "Hermes": theirs}, 50)
+        contenders = {"toolcell": ours, "Hermes": theirs, "a bare waitpid": floor}
+        timings = compare("a background process's exit to its event", contenders, 50)
     targets.faster(timings, "Hermes", 10)
 
 

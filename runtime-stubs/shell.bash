@@ -60,12 +60,25 @@ if [[ -z $_toolcell_variables || $_toolcell_is_damaged ]]; then
   [[ $_toolcell_variables ]] || _toolcell_record 2>/dev/null
 fi
 
-if [[ $_toolcell_waits ]]; then
-  IFS= builtin read -rd '' _toolcell_workdir && IFS= builtin read -rd '' _toolcell_command || builtin exit
-  SECONDS=0
-fi
+# It authenticates on its own, so that the password cannot end up as the input of the program that sudo runs.
+# Both are children of one shell, which is what sudo remembers a password by when there is no terminal.
+[[ -z $_toolcell_has_password ]] || sudo() {
+  command sudo -S -p '' -v < <({ IFS= builtin read -rd '' && builtin printf '%s\n' "$REPLY"; } 2>/dev/null </dev/fd/63) &&
+    command sudo -n "$@"
+  builtin return
+}
+
+builtin shopt -s expand_aliases
+builtin trap '{ _toolcell_save 0; } 2>/dev/null' EXIT
+
+[[ -z $_toolcell_waits ]] || command exec 3<&0
 # Some programs, such as ripgrep, take any pipe for their input.
 [[ $_toolcell_has_input ]] || command exec </dev/null
+if [[ $_toolcell_waits ]]; then
+  IFS= builtin read -rd '' -u 3 _toolcell_workdir && IFS= builtin read -rd '' -u 3 _toolcell_command || builtin exit
+  command exec 3<&-
+  SECONDS=0
+fi
 
 _toolcell_before=${OLDPWD-}
 until [[ -z $_toolcell_folder ]] || builtin cd -- "$_toolcell_folder" 2>/dev/null; do
@@ -77,14 +90,3 @@ if [[ $_toolcell_workdir ]] && ! builtin cd -- "$_toolcell_workdir" 2>/dev/null;
   builtin exit 1
 fi
 OLDPWD=$_toolcell_before
-
-# It authenticates on its own, so that the password cannot end up as the input of the program that sudo runs.
-# Both are children of one shell, which is what sudo remembers a password by when there is no terminal.
-[[ -z $_toolcell_has_password ]] || sudo() {
-  command sudo -S -p '' -v < <({ IFS= builtin read -rd '' && builtin printf '%s\n' "$REPLY"; } 2>/dev/null </dev/fd/63) &&
-    command sudo -n "$@"
-  builtin return
-}
-
-builtin shopt -s expand_aliases
-builtin trap '{ _toolcell_save 0; } 2>/dev/null' EXIT

@@ -43,6 +43,11 @@ def test_a_result_has_both_streams_as_they_were_written(shell):
     assert say(shell, "cat; yes | head -1") == "y\n"
 
 
+def test_a_command_from_a_windows_file_runs_or_says_why_not(shell):
+    assert say(shell, "\ufeffecho a") == "a\n"
+    assert "CRLF" in shell.terminal("cd .\r\necho a\r\n")["note"]
+
+
 def test_a_command_means_what_it_does_in_bash(shell):
     # More than once, since the later ones run in a shell that has been waiting.
     for _ in range(4):

@@ -12,6 +12,10 @@ impl Session {
     /// Those with numbers above `after`. It waits up to `patience` for the first.
     pub async fn notices(&self, mut after: u64, patience: Duration, cancel: &CancellationToken) -> Result<Vec<Event>> {
         let (_in_use, journal) = (self.in_use()?, self.journal()?);
+        // Even a timer of no time takes a millisecond.
+        if patience.is_zero() {
+            return Ok(journal.read(&mut after));
+        }
         let next = tokio::time::timeout(patience, journal.next(&mut after));
         Ok(cancel.run_until_cancelled(next).await.and_then(|next| next.ok()).unwrap_or_default())
     }

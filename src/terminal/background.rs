@@ -1,19 +1,26 @@
 //! A background process, from its start to its one notice of completion.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use futures_util::future::OptionFuture;
 use parking_lot::Mutex;
+use serde_json::json;
+use serde_json::value::to_raw_value;
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 use super::archive::{Checkpoint, End, Record};
 use super::log::Log;
+use super::process::MAX_PROCESSES;
 use super::running::Running;
+use super::shell::{Invocation, Snapshot};
 use super::watch::{Matches, Watch};
-use super::{Terminal, note_of};
+use super::{Arguments, Asker, Manner, Terminal, note_of};
+use crate::broker::Outcome;
 use crate::environment::{Exit, Input, Writer};
+use crate::sandbox::Limits;
 use crate::util::{random_hex, shorten};
 use crate::{Event, Notice, Result};
 
@@ -43,10 +50,10 @@ pub struct State {
 }
 
 /// What its starter wants of it.
-pub struct Wishes {
-    pub timeout: Option<Duration>,
-    pub notify_on_complete: bool,
-    pub watch: Option<Watch>,
+struct Wishes {
+    timeout: Option<Duration>,
+    notify_on_complete: bool,
+    watch: Option<Watch>,
 }
 
 /// Spaces a session's notices of matches.
@@ -66,8 +73,53 @@ pub fn seconds_since_1970() -> f64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
 }
 
+impl Terminal {
+    pub(super) async fn start_in_background(
+        self: &Arc<Self>,
+        invocation: &Invocation<'_>,
+        arguments: &Arguments,
+        asker: &Asker,
+        notes: Vec<String>,
+    ) -> Outcome {
+        let Arguments { timeout, notify_on_complete, watch_patterns, .. } = arguments;
+        if asker.manner == Manner::Alone {
+            return Err("a background process needs a session to live in".into());
+        }
+        let watch =
+            (!watch_patterns.is_empty()).then(|| Watch::new(watch_patterns, self.watch_window(), Instant::now()));
+        let timeout = timeout.map(Limits::timeout).transpose().map_err(|error| error.message)?;
+        let wishes = Wishes { timeout, notify_on_complete: *notify_on_complete, watch: watch.transpose()? };
+        let place = self.places.clone().try_acquire_owned();
+        let place = place.map_err(|_| format!("{MAX_PROCESSES} background processes are running; kill one first"))?;
+        if invocation.workdir.is_some() {
+            // Otherwise a mistake in it would pass for a process that has started.
+            let probe = Invocation { command: ":", input: Input::Empty, ..*invocation };
+            self.run(&probe, self.foreground_timeout(None)?, asker, Vec::new()).await?;
+        }
+        let snapshot = self.snapshot.lock().clone();
+        let mut running = self.start(invocation.after(snapshot.as_deref())).await?;
+        let folder = snapshot.as_deref().and_then(Snapshot::folder).map(String::from_utf8_lossy);
+        let mut cwd = folder.map_or_else(|| self.workspace.clone(), |folder| PathBuf::from(&*folder));
+        cwd.extend(invocation.workdir);
+        let process = Background::new(
+            self,
+            &mut running,
+            invocation.input,
+            invocation.command,
+            cwd.to_string_lossy().into_owned(),
+        );
+        let (id, pid) = (process.state.lock().record.session_id.clone(), running.process.pid());
+        self.track(process.clone());
+        let following = process.follow(self.clone(), running, wishes);
+        self.commands.spawn(async move { (following.await, drop(place)) });
+        let mut reply = json!({"output": "Background process started", "session_id": id, "pid": pid, "exit_code": 0, "error": null});
+        note_of(notes).into_iter().for_each(|note| reply["note"] = note.into());
+        to_raw_value(&reply).map_err(|error| error.to_string())
+    }
+}
+
 impl Background {
-    pub fn new(terminal: &Terminal, running: &mut Running, kind: Input, command: &str, cwd: String) -> Arc<Self> {
+    fn new(terminal: &Terminal, running: &mut Running, kind: Input, command: &str, cwd: String) -> Arc<Self> {
         let record = Record {
             session_id: format!("proc_{}", random_hex::<8>()),
             command: shorten(command, COMMAND_CHARACTERS),
@@ -90,7 +142,7 @@ impl Background {
     }
 
     /// It alone decides how the process has ended, so an exit and a kill cannot both.
-    pub async fn follow(self: Arc<Self>, terminal: Arc<Terminal>, mut running: Running, mut wishes: Wishes) {
+    async fn follow(self: Arc<Self>, terminal: Arc<Terminal>, mut running: Running, mut wishes: Wishes) {
         let (started, mut output, mut cause) = (Instant::now(), Vec::new(), None);
         let mut paused_until = started;
         let exit = loop {

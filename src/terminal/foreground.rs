@@ -1,6 +1,7 @@
-//! Waits for a command, and words its result.
+//! A command in the foreground, from its start to its result.
 
 use std::pin::pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Serialize;
@@ -8,10 +9,13 @@ use serde_json::value::to_raw_value;
 use tokio::time::sleep;
 
 use super::running::Running;
-use super::{Asker, Terminal};
+use super::shell::{Account, Invocation, Snapshot};
+use super::{Asker, Result, Terminal, note_of};
 use crate::broker::Outcome;
 use crate::capture::Capture;
-use crate::environment::Exit;
+use crate::environment::{Exit, MAX_ADDED_NOTES_BYTES};
+use crate::sandbox::{Limits, TerminalOptions};
+use crate::util::shorten;
 
 const TIMEOUT_EXIT_CODE: i32 = 124;
 const INTERRUPTED_EXIT_CODE: i32 = 130;
@@ -21,8 +25,8 @@ pub(super) const MAX_LARGE: usize = 8;
 /// For the rest of the result.
 const ENVELOPE_BYTES: usize = 32 << 10;
 
-pub(super) struct Finished {
-    pub exit: Exit,
+struct Finished {
+    exit: Exit,
     output: Capture,
     /// The exit code and the words for why it was stopped.
     stop: Option<(i32, String)>,
@@ -40,7 +44,69 @@ struct Reply<'a> {
 }
 
 impl Terminal {
-    pub(super) async fn wait(&self, mut running: Running, timeout: Duration, asker: &Asker) -> crate::Result<Finished> {
+    pub(super) async fn run(
+        self: &Arc<Self>,
+        invocation: &Invocation<'_>,
+        timeout: Duration,
+        asker: &Asker,
+        mut notes: Vec<String>,
+    ) -> Outcome {
+        let before = self.snapshot.lock().clone();
+        let running = match self.start_in_spare(invocation, before.as_ref()).await {
+            Some(running) => running,
+            None => self.start(invocation.after(before.as_deref())).await?,
+        };
+        let mut finished = self.wait(running, timeout, asker).await.map_err(|error| error.message)?;
+        // One command is often all that a run has.
+        let is_repeated = before.is_some();
+        notes.extend(self.remember(before, invocation, &finished.exit)?);
+        if is_repeated {
+            self.prepare_spare();
+        }
+        notes.append(&mut finished.exit.remarks);
+        let (is_large, limit) = (finished.is_large(), self.policy.profile.limits.message_bytes());
+        let reply = move || finished.into_reply(note_of(notes), limit);
+        if is_large { tokio::task::spawn_blocking(reply).await.map_err(|error| error.to_string())? } else { reply() }
+    }
+
+    /// Takes over the state that a command has left. Returns what its caller should know of that.
+    fn remember(&self, before: Option<Arc<Snapshot>>, invocation: &Invocation, exit: &Exit) -> Result<Option<String>> {
+        const TOO_LARGE: &str =
+            "the shell's variables and functions would pass 4 MiB, so this command's changes are not kept";
+        let Some(account) = exit.notes.as_deref().map(Account::parse) else { return Ok(Some(TOO_LARGE.into())) };
+        if let (Some(from), Some(workdir)) = (&account.missed_workdir_from, invocation.workdir) {
+            let [workdir, from] = [workdir, from].map(|path| shorten(path, 1000));
+            return Err(format!("workdir {workdir:?} is not a folder that can be entered from {from}"));
+        }
+        let (mut snapshots, mut shared) = (account.snapshots.into_iter(), self.snapshot.lock());
+        let Some(before) = before.or_else(|| snapshots.next().map(Arc::new)) else { return Ok(None) };
+        let mut state = Snapshot::clone(shared.as_ref().unwrap_or(&before));
+        if let Some(after) = snapshots.next_back().filter(|_| !exit.was_stopped) {
+            state.follow(&before, after, invocation.workdir.is_some());
+        }
+        if state.bytes() > MAX_ADDED_NOTES_BYTES {
+            return Ok(Some(TOO_LARGE.into()));
+        }
+        if shared.as_deref() != Some(&state) {
+            *shared = Some(Arc::new(state));
+        }
+        Ok(account.has_moved.then(|| "the current folder was gone, so it started from the nearest one above".into()))
+    }
+
+    /// No longer than a script may take either.
+    pub(super) fn foreground_timeout(&self, asked: Option<f64>) -> Result<Duration> {
+        let TerminalOptions { timeout_seconds: usual, max_timeout_seconds: most, .. } = *self.options();
+        if let Some(asked) = asked.filter(|asked| *asked > most) {
+            return Err(format!(
+                "a timeout of {asked} s is above the {most} s for the foreground; use background=True, or raise \
+                 terminal.max_timeout_seconds in the profile"
+            ));
+        }
+        Limits::timeout(asked.unwrap_or(usual).min(self.policy.profile.limits.timeout_seconds))
+            .map_err(|error| error.message)
+    }
+
+    async fn wait(&self, mut running: Running, timeout: Duration, asker: &Asker) -> crate::Result<Finished> {
         let (mut output, mut chunk, mut stop) = (Capture::new(self.output_bytes()), Vec::new(), None);
         let (mut deadline, mut room) = (pin!(sleep(timeout)), None);
         loop {
@@ -73,12 +139,12 @@ impl Terminal {
 
 impl Finished {
     /// It takes a while if this is true.
-    pub(super) fn is_large(&self) -> bool {
+    fn is_large(&self) -> bool {
         self.output.len() > SMALL_BYTES / 16
     }
 
     /// `limit` is on the whole reply.
-    pub(super) fn into_reply(self, note: Option<String>, limit: usize) -> Outcome {
+    fn into_reply(self, note: Option<String>, limit: usize) -> Outcome {
         let (exit_code, why) = self.stop.map_or((self.exit.code, None), |(code, why)| (code, Some(why)));
         let mut capture = self.output;
         loop {

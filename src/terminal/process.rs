@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 use super::archive::{End, Record};
 use super::background::{Background, State, seconds_since_1970};
 use super::log::{Log, Page};
-use super::{Asker, Manner, Terminal};
+use super::{Asker, Manner, Result, Terminal};
 use crate::environment::Input;
 use crate::util::shorten;
 
@@ -24,8 +24,6 @@ const PAGE_LINES: usize = 200;
 const WRITE_PATIENCE: Duration = Duration::from_secs(10);
 const END_OF_FILE: u8 = 4;
 const MAX_TYPED_BYTES: usize = 4095;
-
-type Result<T> = std::result::Result<T, String>;
 
 #[derive(Deserialize)]
 pub struct Arguments {
