@@ -41,16 +41,16 @@ enum Stage {
 }
 
 impl Command {
-    /// Parents first.
-    pub(crate) fn processes(&self) -> Vec<i32> {
-        let is_its = |pid: &i32| {
-            matches!(self.stage, Stage::Running) && *pid == self.pid
-                || tree::session_of(*pid).is_some_and(|session| session == self.pid || self.orphans.contains(&session))
-                || self.orphans.contains(pid)
-                || self.stopping.as_ref().is_some_and(|(_, known)| known.contains(pid))
-        };
-        let tops = tree::children().into_iter().filter(is_its);
-        tops.flat_map(|top| [top].into_iter().chain(tree::beneath(top))).collect()
+    /// Whether a child of the keeper is its own, with all that is beneath that.
+    pub(crate) fn owns(&self, child: i32) -> bool {
+        matches!(self.stage, Stage::Running) && child == self.pid
+            || tree::session_of(child).is_some_and(|session| session == self.pid || self.orphans.contains(&session))
+            || self.orphans.contains(&child)
+            || self.stopping.as_ref().is_some_and(|(_, known)| known.contains(&child))
+    }
+
+    fn processes(&self) -> Vec<i32> {
+        tree::families(|child| self.owns(child))
     }
 
     fn stop(&mut self, signal: i32) {
@@ -153,9 +153,7 @@ impl Keeper {
         let is_anothers = |child: i32| {
             let session = tree::session_of(child).unwrap_or(child);
             self.members.iter().any(|member| member.pid == session)
-                || self.commands.iter().any(|other| {
-                    other.pid != pid && [child, session].iter().any(|id| other.pid == *id || other.orphans.contains(id))
-                })
+                || self.commands.iter().any(|other| other.pid != pid && other.owns(child))
                 || is_checkpoint(child)
         };
         let is_new = |child: &i32| !self.commands[index].strangers.contains(child) && !is_anothers(*child);

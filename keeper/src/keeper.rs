@@ -192,10 +192,7 @@ impl Keeper {
                     None => self.notice_exit_of_command(pid.as_raw_pid(), &ending),
                 }
             }
-            let has_orphans = |member: &Member| {
-                let spared: Vec<_> = self.commands.iter().flat_map(Command::processes).collect();
-                member.kill_orphans(self.members.is_empty(), &spared)
-            };
+            let has_orphans = |member: &Member| member.kill_orphans(self.members.is_empty(), &self.commands);
             if ended.iter().filter(|(member, _)| has_orphans(member)).count() == 0 {
                 if !self.settle_commands() || !ended.is_empty() && !self.watchdog.excuse(&self.plan) {
                     self.ending.killed_for = Some(Limit::Scratch);

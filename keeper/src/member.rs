@@ -2,11 +2,11 @@
 
 use std::collections::HashSet;
 use std::fs::File;
-use std::ops::ControlFlow;
 use std::os::fd::OwnedFd;
 
 use rustix::process::{Pid, PidfdFlags};
 
+use crate::commands::Command;
 use crate::tree::{self, Times};
 use crate::{Limit, Plan, Tier, checkpoint, sys};
 
@@ -77,15 +77,10 @@ impl Member {
 
     /// Kills what it left when it ended, and says whether there was anything. A daemon has left its
     /// process session, and so is known to be its own only if it `was_alone`.
-    pub(crate) fn kill_orphans(&self, was_alone: bool, spared: &[i32]) -> bool {
-        let mut found = false;
-        tree::walk(tree::own_pid(), |pid, _| {
-            if self.leads(pid) || was_alone && !spared.contains(&pid) && !is_checkpoint(pid) {
-                found |= sys::kill(pid, libc::SIGKILL).is_ok();
-            }
-            ControlFlow::Continue(())
-        });
-        found
+    pub(crate) fn kill_orphans(&self, was_alone: bool, commands: &[Command]) -> bool {
+        let others = tree::families(|child| !commands.iter().any(|command| command.owns(child)));
+        let orphans = others.into_iter().filter(|&pid| self.leads(pid) || was_alone && !is_checkpoint(pid));
+        orphans.filter(|&pid| sys::kill(pid, libc::SIGKILL).is_ok()).count() > 0
     }
 }
 

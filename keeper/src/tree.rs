@@ -29,6 +29,12 @@ pub(crate) fn children() -> Vec<i32> {
     children_of_thread(Path::new("/proc/thread-self"))
 }
 
+/// Some of the keeper's children with all that is beneath them, parents first.
+pub(crate) fn families(is_meant: impl Fn(i32) -> bool) -> Vec<i32> {
+    let tops = children().into_iter().filter(|child| is_meant(*child));
+    tops.flat_map(|top| [top].into_iter().chain(beneath(top))).collect()
+}
+
 fn children_of_thread(thread: &Path) -> Vec<i32> {
     let children = fs::read_to_string(thread.join("children")).unwrap_or_default();
     children.split_whitespace().filter_map(|child| child.parse().ok()).collect()
