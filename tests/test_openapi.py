@@ -16,7 +16,7 @@ CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,re
 @pytest.mark.timeout(900)
 def test_every_route_is_reached_and_answers_as_documented(tmp_path):
     (tmp_path / "profile.toml").write_text("[limits]\ntimeout_seconds = 30\noutput_kb = 4\nmemory_mb = 256")
-    with Server(f"--profile={tmp_path}/profile.toml") as server, server.client() as http:
+    with Server(f"--profile={tmp_path}/profile.toml", "--tools=terminal") as server, server.client() as http:
         command = [ROOT / "target/rigs/schemathesis/bin/schemathesis", "run", f"{server.url}/openapi.json"]
         command += [f"--header=Authorization: Bearer {server.token}", f"--checks={CHECKS}", "--request-timeout=120"]
         command += ["--seed=1", "--max-examples=50", "--phases=examples,coverage,fuzzing", "--generation-database=none"]
@@ -32,7 +32,7 @@ def test_every_route_is_reached_and_answers_as_documented(tmp_path):
     assert [line for line in log.splitlines() if '"status":5' in line or "panicked" in line] == []
     entries = json.loads((tmp_path / "sent.har").read_text())["log"]["entries"]
     urls = [entry["request"]["url"].removeprefix(server.url) for entry in entries if entry["response"]["status"] == 200]
-    reached = {re.sub(r"(?<=/v1/sessions/)[^/]+", "{id}", url) for url in urls}
+    reached = {re.sub(r"(?<=/v1/sessions/)[^/]+", "{id}", url.partition("?")[0]) for url in urls}
     assert set(paths) - reached <= {"/openapi.json", "/v1/ws"}
     assert done.returncode == 0, "Schemathesis found faults; see its output"
 

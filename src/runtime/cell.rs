@@ -235,7 +235,10 @@ impl Enclosure {
             return Ok(());
         }
         let Factory { policy, interpreter, .. } = &*self.factory;
-        let newer = policy.later_snapshot(&interpreter.folders, workspace, &|made| self.spells.include(made))?;
+        // What is guarded stays so, whatever a clock says.
+        let older = self.snapshot.lock().view.clone();
+        let is_own = |path: &Path, made| !older.is_pinned(path) && self.spells.include(made);
+        let newer = policy.later_snapshot(&interpreter.folders, workspace, &is_own)?;
         self.spells.forget();
         let gains_guards = |(path, _): &&(PathBuf, _)| newer.view.is_guarded(path) && !self.view.is_guarded(path);
         if policy.tier == Tier::Landlock

@@ -15,8 +15,8 @@ use crate::util::{Stamp, read_regular};
 const SEARCH_DEPTH: usize = 2;
 const SUBMODULE_DEPTH: usize = 12;
 
-/// Whether what was made at this time is the cell's own work. Guarding that would only be in its way.
-pub type IsOwn<'a> = &'a dyn Fn(SystemTime) -> bool;
+/// Whether this, which was made at that time, is the cell's own work. Guarding that would only be in its way.
+pub type IsOwn<'a> = &'a dyn Fn(&Path, SystemTime) -> bool;
 
 pub struct Repositories<'a> {
     is_own: IsOwn<'a>,
@@ -31,7 +31,7 @@ impl<'a> Repositories<'a> {
     }
 
     fn is_own(&self, path: &Path) -> bool {
-        path.symlink_metadata().and_then(|found| found.created()).is_ok_and(self.is_own)
+        path.symlink_metadata().and_then(|found| found.created()).is_ok_and(|made| (self.is_own)(path, made))
     }
 
     /// Searches `tree`. `names` are the entries to protect in each folder where git keeps a repository.

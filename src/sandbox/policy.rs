@@ -151,7 +151,7 @@ impl Policy {
     }
 
     pub fn snapshot(&self, interpreter: &InterpreterFolders, workspace: Option<&Path>) -> Result<Snapshot> {
-        self.later_snapshot(interpreter, workspace, &|_| false)
+        self.later_snapshot(interpreter, workspace, &|_, _| false)
     }
 
     /// For a cell that may have made repositories of its own.

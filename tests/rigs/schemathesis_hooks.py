@@ -1,4 +1,4 @@
-"""Leads Schemathesis past what it cannot guess: a session's id, a language's name, a continuation token."""
+"""Leads Schemathesis past what it cannot guess: a session's id, a language's or a tool's name, a continuation token."""
 
 import json
 import os
@@ -16,6 +16,7 @@ SCRIPTS = [
     "open('made', 'w').close()",
     "import os\nos.kill(os.getpid(), 9)",
 ]
+COMMANDS = ["echo é; touch made", "exit 3", "true || rm -r made"]
 CALL = {"code": "from hermes_tools import echo\necho(a=1)", "tools": [{"name": "echo"}]}
 
 http = requests.Session()
@@ -36,9 +37,16 @@ def before_call(context, case, kwargs):
     if "{id}" in path:
         sessions.append(call("POST", "/v1/sessions")["id"])
         case.path_parameters = {"id": sessions[-1]}
+    if path.endswith("/events"):
+        # So that no wait is a long one.
+        arguments = {"command": "exit 1", "background": True, "notify_on_complete": True}
+        call("POST", f"/v1/sessions/{sessions[-1]}/call", {"name": "terminal", "arguments": arguments})
+        case.query = {**(case.query or {}), "after": 0}
     if not isinstance(body, dict):
         return
     case.body = body = dict(body)
+    if path.endswith("/call") and "name" in body:
+        body |= {"name": "terminal", "arguments": {"command": dice.choice(COMMANDS)}}
     if path in LANGUAGES and isinstance(body.get("language"), str):
         body |= {"language": LANGUAGES[path], "version": "*"}
     if path == "/v1/batch" and dice.random() < 0.7:
