@@ -72,16 +72,19 @@ def terminal_output(targets: Targets) -> None:
         return f"yes 'a line of a build log, of about the usual length' | head -c {megabytes}000000"
 
     with tempfile.NamedTemporaryFile("w", suffix=".toml") as profile:
-        print("[limits]\nmessage_mb = 128", file=profile, flush=True)
+        print("[limits]\nmessage_mb = 256", file=profile, flush=True)
         with _session(profile=profile.name) as session:
 
             def ours(megabytes: int) -> Sample:
                 return timed(lambda: str(len(session.terminal(command(megabytes))["output"])), f"{megabytes}000000")
 
             theirs = timed(lambda: str(_hermes_terminal(command(100))["exit_code"]), "0")
-            contenders = {"10 MB": ours(10), "100 MB": ours(100), "100 MB, Hermes keeps 50 KB": theirs}
+            contenders = {f"{size} MB": ours(size) for size in (10, 50, 100, 200)} | {
+                "100 MB, Hermes keeps 50 KB": theirs
+            }
             timings = compare("a command's output", contenders, 10, warm_up=1)
-    targets.at_most("100 MB over 10 MB", timings["100 MB"].p50 / timings["10 MB"].p50, 12)
+    # Up to 32 MB the allocators reuse their memory, which spares the page faults.
+    targets.at_most("200 MB over 50 MB", timings["200 MB"].p50 / timings["50 MB"].p50, 4.8)
 
 
 @workload

@@ -28,7 +28,8 @@ pub fn command(data: &[u8]) {
     });
     let Ok(text) = str::from_utf8(data) else { return };
     assert!(Review::if_plain(text).is_none_or(|plain| plain == Review::of(text)));
-    if text.matches(['(', '{', '[', '`']).count() + text.matches("case").count() <= MAX_OPENINGS {
+    let openings = ["(", "{", "[", "`", "case", "if", "for", "while", "until"];
+    if openings.iter().map(|opening| text.matches(opening).count()).sum::<usize>() <= MAX_OPENINGS {
         let _ = catch_unwind(|| Review::of(text));
         if let Ok(quoted) = catch_unwind(|| Review::of(&format!("echo '{}'", text.replace('\'', r"'\''")))) {
             assert!(quoted.matched.is_empty() && !quoted.has_sudo, "{quoted:?}");
