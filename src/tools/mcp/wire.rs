@@ -37,9 +37,10 @@ pub fn unmark(json: &[u8]) -> Cow<'_, [u8]> {
     if !MARKED.is_match(json) {
         return json.into();
     }
-    // Only a whole string, and not the end of one that has a quote in it.
+    // Only a whole value, and not a key, or the end of a string that has a quote in it.
     let unmark = |token: &Captures| {
-        let marked = MARKED.captures(&token[0]).filter(|marked| marked[0] == token[0]);
+        let is_key = json[token.get_match().end()..].trim_ascii_start().starts_with(b":");
+        let marked = MARKED.captures(&token[0]).filter(|marked| marked[0] == token[0] && !is_key);
         marked.map_or_else(|| token[0].to_vec(), |marked| marked[1].to_vec())
     };
     TOKEN.replace_all(json, unmark)
@@ -77,7 +78,7 @@ pub fn mended(input: impl AsyncRead + Send + Unpin + 'static, limit: usize) -> i
 mod tests {
     #[test]
     fn a_long_integer_comes_back_and_text_stays() {
-        let json = br#"[-100000000000000000000001, "100000000000000000000001", "\"\u0000toolcell integer 1"]"#;
+        let json = br#"[-100000000000000000000001, "100000000000000000000001", "\"\u0000toolcell integer 1", {"\u0000toolcell integer 1" : 2}]"#;
         assert_eq!(*super::unmark(&super::mend(json)), *json);
     }
 }
