@@ -6,9 +6,25 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::pin::Pin;
+use std::time::{Duration, SystemTime};
 
 use rustix::fs::{AtFlags, Dir, FileType, MemfdFlags, Mode, OFlags, ResolveFlags};
 use serde::{Deserialize, Serialize};
+
+/// Of a script or a command that toolcell has stopped.
+pub const TIMEOUT_EXIT_CODE: i32 = 124;
+pub const INTERRUPTED_EXIT_CODE: i32 = 130;
+/// Work that prepares for the next request waits this long, so that the last result goes out first.
+pub const RESULT_HEAD_START: Duration = Duration::from_millis(1);
+
+/// A negated signal as a shell reports it.
+pub fn shell_exit_code(code: i32) -> i32 {
+    if code < 0 { 128 - code } else { code }
+}
+
+pub fn seconds_since_1970() -> f64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
+}
 
 pub type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
 

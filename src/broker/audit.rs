@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::{Instant, SystemTime};
+use std::time::Instant;
 
 use serde::Serialize;
 use serde_json::json;
@@ -15,6 +15,7 @@ use serde_json::value::RawValue;
 
 use crate::error::Context;
 use crate::rpc::codec::{self, CallError, Reason};
+use crate::util::seconds_since_1970;
 use crate::{Event, Result};
 
 /// Records go to the `tracing` target `toolcell::audit`, and to a file if there is one.
@@ -46,7 +47,7 @@ impl AuditLog {
     /// `record` takes the time.
     fn append<T: Serialize>(&self, record: impl FnOnce(f64) -> T) {
         if let Some(mut file) = self.file.as_ref() {
-            let record = record(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64());
+            let record = record(seconds_since_1970());
             self.is_broken.store(file.write_all(&codec::to_line(&record, 128)).is_err(), Relaxed);
         }
     }

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use super::options::SandboxOptions;
 use crate::engine::{FailureKind, Mode, Request, RunResult, Script, Streams, source_of_text};
 use crate::error::Context;
+use crate::util::shell_exit_code;
 use crate::{Error, Result};
 
 #[derive(clap::Args)]
@@ -70,8 +71,7 @@ pub async fn run(Arguments { file, code, json, sandbox, arguments }: Arguments) 
             if json { std::io::stdout().write_all(&crate::rpc::codec::to_line(result, 0)) } else { explain(result) };
     }
     engine.shut_down().await;
-    // As a shell reports a signal.
-    outcome.map(|result| if result.exit_code < 0 { 128 - result.exit_code } else { result.exit_code } as u8)
+    outcome.map(|result| shell_exit_code(result.exit_code) as u8)
 }
 
 fn outputs_are_one() -> bool {

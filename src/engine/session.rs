@@ -15,12 +15,12 @@ use super::setting::Setting;
 use super::{Engine, Folder, Owner, leftovers};
 use crate::broker::{Allowlist, Decisions, Source, not_granted};
 use crate::error::Context;
-use crate::runtime::{Enclosure, Member, Offer, RESULT_HEAD_START};
+use crate::runtime::{Enclosure, Member, Offer};
 use crate::sandbox::Limits;
 use crate::terminal::Terminal;
 use crate::tools::Toolbox;
 use crate::tools::files::transfer::{self, Files};
-use crate::util::random_hex;
+use crate::util::{RESULT_HEAD_START, random_hex};
 use crate::{Error, ErrorKind, Result};
 
 /// With more sessions than this, one that has not been used for `DROWSY` hibernates.

@@ -7,9 +7,8 @@ use super::report::{Cause, Report};
 use super::{FailureKind, Status};
 use crate::runtime::quarantine_notice;
 use crate::sandbox::{Limits, Mechanism, Policy, Tier};
+use crate::util::{INTERRUPTED_EXIT_CODE, TIMEOUT_EXIT_CODE};
 
-const TIMEOUT_EXIT_CODE: i32 = 124;
-const INTERRUPTED_EXIT_CODE: i32 = 130;
 /// How Python words a look-up or a connection that had no network to use.
 const UNREACHABLE: [&str; 3] = [
     "[Errno -2] Name or service not known",

@@ -31,7 +31,7 @@ use crate::error::Context;
 use crate::network::Proxy;
 use crate::rpc::wakeups;
 use crate::sandbox::{Mechanism, Policy, Tier};
-use crate::util::{BoxFuture, memory_file};
+use crate::util::{BoxFuture, memory_file, shell_exit_code};
 use crate::{Error, Result};
 
 /// For a repository that names nobody, since the user's own configuration is not in view.
@@ -286,7 +286,7 @@ impl Confined {
                 .chain((ending.has_tried_to_listen && ending.exit_code != 0).then(|| NO_LOOPBACK.into()))
                 .chain(proxy.iter().flat_map(|proxy| proxy.refusals_since(started)));
         Exit {
-            code: if ending.exit_code < 0 { 128 - ending.exit_code } else { ending.exit_code },
+            code: shell_exit_code(ending.exit_code),
             was_stopped: ending.was_stopped,
             has_hit_limit: limit.is_some(),
             notes: self.added_notes(),

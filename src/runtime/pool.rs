@@ -4,7 +4,6 @@ use std::collections::VecDeque;
 use std::ops::{Deref, DerefMut};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::task::JoinHandle;
@@ -13,11 +12,10 @@ use super::{Cell, Factory, Mode, Offer};
 use crate::Result;
 use crate::error::Context;
 use crate::sandbox::Snapshot;
+use crate::util::RESULT_HEAD_START;
 
 const MAX_POOLS: usize = 8;
 const MAX_DEPTH: usize = 16;
-/// Ending a cell and building the next would take the processor from the result on its way out.
-pub const RESULT_HEAD_START: Duration = Duration::from_millis(1);
 
 type Building = JoinHandle<Result<Box<Cell>>>;
 

@@ -75,7 +75,6 @@ pub struct DirectCall {
 }
 
 /// Which of a session's events to get.
-#[derive(Default)]
 pub struct Listen {
     pub after: Option<u64>,
     /// In seconds.

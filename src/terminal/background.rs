@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use futures_util::future::OptionFuture;
 use parking_lot::Mutex;
@@ -21,7 +21,7 @@ use super::{Arguments, Asker, Manner, Terminal, note_of};
 use crate::broker::Outcome;
 use crate::environment::{Exit, Input, Writer};
 use crate::sandbox::Limits;
-use crate::util::{random_hex, shorten};
+use crate::util::{random_hex, seconds_since_1970, shorten};
 use crate::{Event, Notice, Result};
 
 const NOTICE_CHARACTERS: usize = 2000;
@@ -67,10 +67,6 @@ impl Pace {
         self.0 = Some((end, count + 1));
         if count < NOTICES_IN_A_WINDOW { Ok(()) } else { Err(end) }
     }
-}
-
-pub fn seconds_since_1970() -> f64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
 }
 
 impl Terminal {

@@ -15,10 +15,8 @@ use crate::broker::Outcome;
 use crate::capture::Capture;
 use crate::environment::{Exit, MAX_ADDED_NOTES_BYTES};
 use crate::sandbox::{Limits, TerminalOptions};
-use crate::util::shorten;
+use crate::util::{INTERRUPTED_EXIT_CODE, TIMEOUT_EXIT_CODE, shorten};
 
-const TIMEOUT_EXIT_CODE: i32 = 124;
-const INTERRUPTED_EXIT_CODE: i32 = 130;
 /// A command that writes more waits until few enough others of its session have, which bounds the server's memory.
 const SMALL_BYTES: usize = 4 << 20;
 pub(super) const MAX_LARGE: usize = 8;

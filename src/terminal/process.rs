@@ -10,11 +10,11 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::archive::{End, Record};
-use super::background::{Background, State, seconds_since_1970};
+use super::background::{Background, State};
 use super::log::{Log, Page};
 use super::{Asker, Manner, Result, Terminal};
 use crate::environment::Input;
-use crate::util::shorten;
+use crate::util::{seconds_since_1970, shorten};
 
 pub(super) const MAX_PROCESSES: usize = 64;
 const FINISHED_KEPT_SECONDS: f64 = 1800.0;

@@ -11,9 +11,8 @@ use tokio_util::task::AbortOnDropHandle;
 use super::Terminal;
 use super::running::Running;
 use super::shell::{Invocation, Snapshot};
+use crate::util::RESULT_HEAD_START;
 
-/// For the last command's result to go out first.
-const HEAD_START: Duration = Duration::from_millis(1);
 const KEPT: Duration = Duration::from_secs(300);
 
 /// Dropping it ends the shell.
@@ -34,7 +33,7 @@ impl Terminal {
         let (terminal, command, shell) = (self.clone(), Invocation::awaited(&snapshot), Arc::<Mutex<_>>::default());
         let slot = shell.clone();
         let life = AbortOnDropHandle::new(tokio::spawn(async move {
-            sleep(HEAD_START).await;
+            sleep(RESULT_HEAD_START).await;
             let Ok(running) = terminal.start(command).await else { return };
             drop(terminal);
             *slot.lock() = Some(running);
