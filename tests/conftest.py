@@ -8,6 +8,7 @@ import tempfile
 
 import pytest
 from harness import BINARY, NOBODY, Machine, Setup
+from remote_rig import Apptainer, Docker, Podman, Relay, Sshd
 
 collect_ignore = ["containment", "ordinary"]
 
@@ -74,3 +75,33 @@ def shell(machine):
     """A session that is granted the terminal."""
     with machine.sandbox(tools=["terminal", "process"], workspace=machine.workspace) as box, box.session() as session:
         yield session
+
+
+@pytest.fixture(scope="session")
+def sshd():
+    with Sshd() as rig:
+        yield rig
+
+
+@pytest.fixture(scope="session")
+def docker():
+    with Docker() as rig:
+        yield rig
+
+
+@pytest.fixture(scope="session")
+def podman():
+    with Podman() as rig:
+        yield rig
+
+
+@pytest.fixture(scope="session")
+def apptainer():
+    with Apptainer() as rig:
+        yield rig
+
+
+@pytest.fixture
+def relay(sshd):
+    with Relay(sshd) as rig:
+        yield rig
