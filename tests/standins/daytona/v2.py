@@ -25,11 +25,11 @@ class ImageBuilder:
 
 class Client:
     def create(self, *args, **kwargs):
-        record("daytona.DaytonaV2Client.create", self, *args, **kwargs)
+        record("daytona.v2._sync.daytona.Daytona.create", self, *args, **kwargs)
         return Sandbox()
 
     def create_from_build(self, *args, **kwargs):
-        record("daytona.DaytonaV2Client.create_from_build", self, *args, **kwargs)
+        record("daytona.v2._sync.daytona.Daytona.create_from_build", self, *args, **kwargs)
         return Sandbox()
 
 
