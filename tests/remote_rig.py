@@ -113,7 +113,14 @@ class Sshd(_Rig):
             "UsePAM no",
         )
         self._serve(["/usr/sbin/sshd", "-D", "-e", "-f", settings], "Server listening")
+        self._stack.callback(self._hang_up)
         self.env, self.env_options = f"ssh://{self.user}@127.0.0.1:{self.port}", ["-F", self.config]
+
+    def _hang_up(self):
+        """A connection outlasts the listener, and would keep its client waiting."""
+        for child in pathlib.Path(f"/proc/{self.process.pid}/task/{self.process.pid}/children").read_text().split():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(int(child), signal.SIGTERM)
 
 
 class Relay(_Rig):
