@@ -16,8 +16,8 @@ from toolcell import Sandbox
 
 
 def main(names: list[str]) -> int:
-    for module in ("workloads", "server_workloads", "hermes_workloads", "mcp_workloads", "terminal_workloads"):
-        importlib.import_module(module)
+    for kind in ("", "server_", "hermes_", "mcp_", "terminal_", "remote_"):
+        importlib.import_module(f"{kind}workloads")
     if unknown := [name for name in names if name not in WORKLOADS]:
         sys.exit(f"there is no workload {unknown[0]}; there are {', '.join(WORKLOADS)}")
     with Sandbox() as box:
