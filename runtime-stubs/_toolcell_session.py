@@ -79,7 +79,7 @@ class Session(runner.Run):
         if mentions_tools and "hermes_tools" not in sys.modules:
             runner.load_stub(compile(self._stub, "hermes_tools.py", "exec", dont_inherit=True), self._private)
         if has_stdin or self._had_stdin:
-            _renew_stream("stdin")
+            renew_stream("stdin")
             self._had_stdin = has_stdin
         self.path = self._scope["__file__"] = f"{self._private}/script-{number.decode()}.py"
         sys.argv = [self.path]
@@ -101,7 +101,7 @@ class Session(runner.Run):
         self._had_stdin |= getattr(sys.__stdin__, "closed", True)
         for name in ("stdout", "stderr"):
             if getattr(getattr(sys, f"__{name}__"), "closed", True):
-                _renew_stream(name)
+                renew_stream(name)
 
     def _account(self) -> bytes:
         own, children = resource.getrusage(resource.RUSAGE_SELF), resource.getrusage(resource.RUSAGE_CHILDREN)
@@ -172,7 +172,7 @@ class Session(runner.Run):
         if has_threads:
             # Only a real fork leaves the locks that other threads hold in order.
             try:
-                if child := _fork():
+                if child := fork():
                     with contextlib.suppress(ChildProcessError):
                         posix.waitpid(child, 0)
                     return
@@ -185,7 +185,7 @@ class Session(runner.Run):
             return
         # libc and Python have not been told of the copy, and this tells them.
         try:
-            if _fork():
+            if fork():
                 posix._exit(0)
         except OSError:
             posix._exit(1)
@@ -195,8 +195,8 @@ class Session(runner.Run):
             sys.modules["asyncio"].set_event_loop(None)
         self._loop, self._is_woken, self._had_stdin = None, True, True
         if has_threads:
-            _renew_stream("stdout")
-            _renew_stream("stderr")
+            renew_stream("stdout")
+            renew_stream("stderr")
         self._greet()
 
     def _flush_files(self) -> None:
@@ -238,7 +238,7 @@ def _has_threads() -> bool:
     return posix.stat("/proc/self/task").st_nlink > 3
 
 
-def _fork() -> int:
+def fork() -> int:
     """A fork that leaves `random` as it was, like any other variable."""
     state = random.getstate()
     with warnings.catch_warnings():
@@ -249,7 +249,7 @@ def _fork() -> int:
     return child
 
 
-def _renew_stream(name: str) -> None:
+def renew_stream(name: str) -> None:
     """Replaces a standard stream whose buffer holds old input, or is locked by a thread that is gone."""
     number, mode = _STREAMS[name]
     old = getattr(sys, f"__{name}__")

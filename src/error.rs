@@ -32,6 +32,8 @@ pub enum ErrorKind {
     Busy,
     /// The machine cannot confine a script as asked, or the server is stopping.
     Unavailable,
+    /// The environment that scripts run in cannot be reached or started.
+    Unreachable,
     /// The broker has refused a direct tool call, which reached no tool.
     Denied,
     /// The tool of a direct call has failed.

@@ -80,14 +80,18 @@ pub fn open_regular(folder: impl AsFd, path: &Path) -> io::Result<(File, Metadat
     }
 }
 
-/// A whole regular file, or `FileTooLarge` if it holds more than `limit` bytes.
+/// A whole regular file, as `read_whole`.
 pub fn read_regular(folder: impl AsFd, path: &Path, limit: usize) -> io::Result<Vec<u8>> {
-    let (file, found) = open_regular(folder, path)?;
+    open_regular(folder, path).and_then(|(file, found)| read_whole(file, found.len(), limit))
+}
+
+/// All of a file that was last seen to have `size`, or `FileTooLarge` if it holds more than `limit` bytes.
+pub fn read_whole(file: impl Read, size: u64, limit: usize) -> io::Result<Vec<u8>> {
     let too_large = || io::Error::new(io::ErrorKind::FileTooLarge, format!("it is larger than {} MiB", limit >> 20));
-    if found.len() > limit as u64 {
+    if size > limit as u64 {
         return Err(too_large());
     }
-    let mut content = Vec::with_capacity(found.len() as usize + 1);
+    let mut content = Vec::with_capacity(size as usize + 1);
     file.take(limit as u64 + 1).read_to_end(&mut content)?;
     if content.len() > limit { Err(too_large()) } else { Ok(content) }
 }
@@ -142,25 +146,6 @@ impl Drop for StagedFile {
             let _ = rustix::fs::unlinkat(&self.folder, &self.name, AtFlags::empty());
         }
     }
-}
-
-/// Dates the file at `path` beneath `root` so that one look shows if it has been written to since.
-pub fn mark_seen(file: &File, root: &OwnedFd, path: &Path) {
-    let _ = file.set_modified(std::time::SystemTime::UNIX_EPOCH + date_of_seen(root, path));
-}
-
-pub fn is_seen(root: &OwnedFd, path: &Path) -> bool {
-    let (found, date) = (rustix::fs::statat(root, path, AtFlags::SYMLINK_NOFOLLOW), date_of_seen(root, path));
-    found
-        .is_ok_and(|found| (found.st_mtime as u64, found.st_mtime_nsec) == (date.as_secs(), date.subsec_nanos().into()))
-}
-
-/// It depends on the place, since a copy or a move keeps a file's date.
-fn date_of_seen(root: &OwnedFd, path: &Path) -> std::time::Duration {
-    use std::hash::BuildHasher;
-    let place = (rustix::fs::fstat(root).map_or(0, |found| found.st_ino), path);
-    let nanoseconds = std::hash::BuildHasherDefault::<std::hash::DefaultHasher>::new().hash_one(place) % 1_000_000_000;
-    std::time::Duration::new(toolcell_keeper::private::UNTOUCHED as u64, nanoseconds as u32)
 }
 
 #[expect(deprecated, reason = "it lacks post-quantum key exchange, but the other provider takes minutes to build")]

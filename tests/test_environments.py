@@ -488,8 +488,12 @@ def test_a_commands_timeout_ends_its_processes(session):
     assert eventually(lambda: not is_running(sleep), seconds=5)
 
 
-def test_a_command_can_have_a_terminal(session):
-    assert output_of(session.terminal("test -t 0 && stty size", pty=True)).split() == ["30", "120"]
+def test_a_command_can_have_a_terminal(backend, session):
+    if backend.name == "exec-landlock":
+        with pytest.raises(ToolError, match="leave pty out"):
+            session.terminal("true", pty=True)
+    else:
+        assert output_of(session.terminal("test -t 0 && stty size", pty=True)).split() == ["30", "120"]
     assert session.terminal("test -t 0")["exit_code"] == 1
 
 

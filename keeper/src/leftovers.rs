@@ -10,7 +10,7 @@ use rustix::io::Errno;
 use crate::sys;
 
 /// Moves a forbidden path aside. It is kept, in case the host made it and not the cell.
-pub(crate) fn quarantine(path: &Path) -> Option<PathBuf> {
+pub fn quarantine(path: &Path) -> Option<PathBuf> {
     let allow = |folder: &Path, needed| {
         let found = sys::open_planned(folder)?;
         let mode = Mode::from_raw_mode(rustix::fs::fstat(&found)?.st_mode);

@@ -29,6 +29,7 @@ pub mod wire;
 
 pub use cell::{CONTROL_FD, CellFds, spawn_cell};
 pub use failure::Failure;
+pub use leftovers::quarantine;
 pub use plan::*;
 pub use sys::{landlock_abi, release_free_memory};
 pub use template::confine_template;

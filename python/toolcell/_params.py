@@ -51,4 +51,4 @@ def _files(files: Files) -> dict[str, object]:
     }
 
 
-_FORMS: dict[str, Any] = {"allow": several, "workspace": absolute, "files": _files}
+_FORMS: dict[str, Any] = {"allow": several, "files": _files}

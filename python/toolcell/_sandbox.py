@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 OnEvent = Callable[[dict[str, Any]], object]
 _Self = TypeVar("_Self", bound="_Base")
 
+_CONTAINERS = ("docker://", "podman://", "apptainer://", "singularity://")
+
 _live: weakref.WeakSet[_Link] = weakref.WeakSet()
 
 
@@ -63,6 +65,10 @@ def _forget_parents_servers() -> None:
 os.register_at_fork(after_in_child=_forget_parents_servers)
 
 
+def _far_path(path: Path | None) -> str | None:
+    return None if path is None else os.fspath(path)
+
+
 class _Base:
     def __init__(
         self,
@@ -83,7 +89,10 @@ class _Base:
         setenv: Mapping[str, str] | Iterable[str] = (),
         allow_host: str | Iterable[str] = (),
         transport: Literal["uds", "tcp", "file"] | None = None,
-        isolation: Literal["auto", "namespaces", "landlock", "none"] | None = None,
+        isolation: Literal["auto", "namespaces", "landlock", "remote", "none"] | None = None,
+        env: str | None = None,
+        env_options: str | Iterable[str] = (),
+        env_idle: float | None = None,
         audit_log: Path | None = None,
         state_dir: Path | None = None,
         max_sessions: int | None = None,
@@ -96,7 +105,8 @@ class _Base:
     ) -> None:
         """`tools` are functions, and the names of built-in tools. The rest are `toolcell serve`'s options.
 
-        `python` defaults to the running interpreter. With `max_concurrency=1`, tools are called one
+        `python` defaults to the running interpreter, or with `env` to the `python3` there.
+        With `max_concurrency=1`, tools are called one
         at a time and always on the same thread. `approve(name, arguments)` decides the calls that need approval.
 
         With `url` the scripts run on that server, whose own options hold. `token` defaults to `TOOLCELL_TOKEN`.
@@ -113,27 +123,33 @@ class _Base:
         variables = (
             [f"{name}={value}" for name, value in setenv.items()] if isinstance(setenv, Mapping) else several(setenv)
         )
+        is_local = env is None or env.strip() == "local"
+        shares_files = is_local or str(env).strip().lower().startswith(_CONTAINERS)
         # Absolute, so that a server that is started again finds the same files.
+        place = self._place = absolute if shares_files else _far_path
         options: dict[str, Iterable[object]] = {
             "tools": built_ins,
             "preload": several(preload),
             "setenv": variables,
-            "read": map(absolute, several(read)),
-            "write": map(absolute, several(write)),
-            "hide": map(absolute, several(hide)),
+            "read": map(place, several(read)),
+            "write": map(place, several(write)),
+            "hide": map(place, several(hide)),
             "allow-host": several(allow_host),
             "max-tool-calls": [max_tool_calls],
-            "workspace": [absolute(workspace)],
+            "workspace": [place(workspace)],
             "mcp-config": [absolute(mcp_config)],
             "audit-log": [absolute(audit_log)],
             "state-dir": [absolute(state_dir)],
             "profile": [profile if profile in ("default", "strict", "hermes") else absolute(profile)],
-            "python": [absolute(python) if os.sep in os.fspath(python or "") else python],
+            "python": [absolute(python) if is_local and os.sep in os.fspath(python or "") else python],
             "timeout": [timeout],
             "memory-mb": [memory_mb],
             "max-concurrency": [max_concurrency],
             "transport": [transport],
             "isolation": [isolation],
+            "env": [env],
+            "env-option": several(env_options),
+            "env-idle": [env_idle],
             "max-sessions": [max_sessions],
             "session-idle": [session_idle],
         }
@@ -141,7 +157,7 @@ class _Base:
         self._reach: Callable[[], Server | Remote]
         self._terms: dict[str, Any] = {"source": source}
         if url is None:
-            flags += [] if python else [("python", sys.executable)]
+            flags += [] if python and is_local else [("python" if is_local else "host-python", sys.executable)]
             self._reach = functools.partial(Server, [f"--{name}={value}" for name, value in flags])
         else:
             from toolcell._remote import Remote
@@ -225,7 +241,7 @@ class Sandbox(_Base, Commands[dict[str, Any]]):
             stdin,
             on_event,
             allow=allow,
-            workspace=workspace,
+            workspace=self._place(workspace),
             files=files,
             memory_mb=memory_mb,
             trace_id=trace_id,
@@ -248,7 +264,7 @@ class Sandbox(_Base, Commands[dict[str, Any]]):
         """Open a session, whose variables last from one run to the next."""
         asked = params(
             allow=allow,
-            workspace=workspace,
+            workspace=self._place(workspace),
             files=files,
             checkpoints=checkpoints,
             idle_timeout=idle_timeout,
@@ -317,7 +333,7 @@ class AsyncSandbox(_Base, Commands[Awaitable[dict[str, Any]]]):
             stdin,
             on_event,
             allow=allow,
-            workspace=workspace,
+            workspace=self._place(workspace),
             files=files,
             memory_mb=memory_mb,
             trace_id=trace_id,
@@ -340,7 +356,7 @@ class AsyncSandbox(_Base, Commands[Awaitable[dict[str, Any]]]):
         """As `Sandbox.session`. Await it, or use it in `async with`."""
         asked = params(
             allow=allow,
-            workspace=workspace,
+            workspace=self._place(workspace),
             files=files,
             checkpoints=checkpoints,
             idle_timeout=idle_timeout,

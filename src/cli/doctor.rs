@@ -112,11 +112,11 @@ async fn try_tier(isolation: Isolation, arguments: &Arguments) -> Result<Trial> 
     let value = result
         .value
         .ok_or_else(|| Error::internal(format_args!("the probe failed: {}", result.error.unwrap_or_default())))?;
-    let (policy, interpreter) = (&engine.policy, engine.interpreter());
+    let (policy, facts) = (&engine.policy, engine.facts());
     Ok(Trial {
         reached: serde_json::from_str(value.get()).context("read the probe's findings")?,
         limits: HeldBy { memory: policy.memory, processes: policy.tasks, scratch: policy.scratch },
-        python: format!("{} ({})", interpreter.version, interpreter.folders.executable.display()),
+        python: format!("{} ({})", facts.python_version, facts.python.display()),
     })
 }
 

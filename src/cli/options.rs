@@ -2,13 +2,16 @@
 
 use std::path::PathBuf;
 
-use crate::Result;
 use crate::engine::{Capacity, Config, Isolation, Mode};
+use crate::environment::backends::{Address, Destination};
 use crate::error::Context;
 use crate::rpc::Transport;
 use crate::runtime::Settings;
-use crate::sandbox::Profile;
+use crate::sandbox::{Limits, Profile};
 use crate::terminal::Archive;
+use crate::{Error, Result};
+
+const USUAL_IDLE_SECONDS: f64 = 300.0;
 
 #[derive(Default, clap::Args)]
 pub struct SandboxOptions {
@@ -64,6 +67,19 @@ pub struct SandboxOptions {
     /// How scripts are confined
     #[arg(long, value_enum, default_value_t)]
     pub isolation: Isolation,
+    /// Where scripts, commands and the file tools run: local, ssh://[USER@]HOST[:PORT], docker://IMAGE, podman://IMAGE,
+    /// apptainer://IMAGE, singularity://IMAGE, modal://IMAGE, daytona://IMAGE or exec://PROGRAM [default: local]
+    #[arg(long, value_name = "ENV")]
+    env: Option<String>,
+    /// One more argument for the environment's program, as in --env-option=--gpus=all
+    #[arg(long, value_name = "ARG", allow_hyphen_values = true)]
+    env_option: Vec<String>,
+    /// Release a container, a connection or a cloud's sandbox that has not been used for this long [default: 300]
+    #[arg(long, value_name = "SECONDS")]
+    env_idle: Option<f64>,
+    /// The SDK's own interpreter.
+    #[arg(long, hide = true)]
+    host_python: Option<PathBuf>,
     /// Append a line of JSON to this file for each tool call, and for each decision on a host
     #[arg(long, value_name = "FILE")]
     audit_log: Option<PathBuf>,
@@ -91,6 +107,19 @@ impl SandboxOptions {
         // The usual one too, since a later command without the option would trust it.
         profile.files.protect.extend(default_state_dir());
         let state_dir = self.state_dir.or_else(default_state_dir);
+        let address = self.env.as_deref().map(Address::parse).transpose().blame("--env")?.flatten();
+        if address.is_none() && !self.env_option.is_empty() {
+            return Err(Error::invalid("--env-option needs an --env that is not local"));
+        } else if address.is_some() {
+            // A container has another interpreter, but the host goes on running these.
+            let prefix = self.host_python.as_deref().and_then(|python| python.parent()?.parent());
+            let prefixes = std::env::var_os("VIRTUAL_ENV").map(PathBuf::from).into_iter().chain(prefix.map(Into::into));
+            let parts = |prefix: PathBuf| ["bin", "lib", "pyvenv.cfg"].map(|part| prefix.join(part));
+            profile.files.protect.extend(prefixes.flat_map(parts));
+        }
+        let idle = Limits::timeout(self.env_idle.unwrap_or(USUAL_IDLE_SECONDS)).blame("--env-idle")?;
+        let (options, host_python) = (self.env_option.into_iter().map(Into::into).collect(), self.host_python);
+        let destination = address.map(|address| Destination { address, options, idle, host_python });
         let runtime =
             Settings { python: self.python, preload: names(self.preload), transport: self.transport, state_dir, mode };
         Ok(Config {
@@ -100,6 +129,7 @@ impl SandboxOptions {
             mcp_config: self.mcp_config,
             workspace: self.workspace,
             audit_log: self.audit_log,
+            destination,
             runtime,
             capacity: Capacity::ONE_RUN,
         })

@@ -6,9 +6,13 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use futures_util::future::OptionFuture;
+
 use super::options::SandboxOptions;
 use crate::engine::{FailureKind, Mode, Request, RunResult, Script, Streams, source_of_text};
 use crate::error::Context;
+use crate::sandbox::Snapshot;
+use crate::tools::Census;
 use crate::util::shell_exit_code;
 use crate::{Error, Result};
 
@@ -24,6 +28,9 @@ pub struct Arguments {
     /// Print only the result, as JSON
     #[arg(long)]
     json: bool,
+    /// The script keeps another toolcell's cells. It is shown its processes, and is ended once a guard has lapsed.
+    #[arg(long, hide = true)]
+    for_keeper: bool,
     #[command(flatten)]
     sandbox: SandboxOptions,
     /// The script's arguments
@@ -31,7 +38,7 @@ pub struct Arguments {
     arguments: Vec<OsString>,
 }
 
-pub async fn run(Arguments { file, code, json, sandbox, arguments }: Arguments) -> Result<u8> {
+pub async fn run(Arguments { file, code, json, for_keeper, sandbox, arguments }: Arguments) -> Result<u8> {
     let is_piped = file.as_deref() == Some(Path::new("-"));
     let stdin = if is_piped { None } else { super::stdin::for_script().context("pass standard input on")? };
     let config = sandbox.into_config(Mode::Once { stdin, merges_output: !json && outputs_are_one() })?;
@@ -58,10 +65,15 @@ pub async fn run(Arguments { file, code, json, sandbox, arguments }: Arguments) 
     let script = Script { source, path, arguments, wants_value: json, ..Script::default() };
     let streams =
         (!json).then(|| Streams { stdout: Box::new(tokio::io::stdout()), stderr: Box::new(tokio::io::stderr()) });
-    let request = Request { streams, ..Request::new(script, Arc::new(engine.toolbox.allowlist(&[], None, None)?)) };
+    let (own, caller) =
+        if for_keeper { (vec![Census::tool()?], Some(Arc::new(Census) as _)) } else { Default::default() };
+    let request =
+        Request { streams, caller, ..Request::new(script, Arc::new(engine.toolbox.allowlist(&own, None, None)?)) };
     let (stop, cancel) = (super::told_to_stop()?, request.cancel.clone());
+    let snapshot = if for_keeper { engine.snapshot()? } else { None };
     tokio::spawn(async move {
-        stop.await;
+        let outdated = OptionFuture::from(snapshot.as_ref().map(Snapshot::outdated));
+        tokio::select! { () = stop => {}, Some(()) = outdated => eprintln!("its sandbox was ended, since {}", Snapshot::OUTDATED) }
         cancel.cancel();
     });
     let outcome = engine.execute_alone(request).await;

@@ -149,7 +149,7 @@ async fn listen(arguments: Arguments, config: Config, orphaned: CancellationToke
         ready_file.iter().try_for_each(|path| engine.check_hidden(path))?;
         let ready = ready_file.as_deref().map(|path| announce(path, address.port(), &token)).transpose()?;
         let url = format!("{scheme}://{address}");
-        tracing::info!(target: "toolcell::server", url, isolation = engine.policy.tier.name(), "listening");
+        tracing::info!(target: "toolcell::server", url, isolation = engine.facts().isolation, "listening");
         if given.is_none() && ready.is_none() {
             writeln!(std::io::stdout(), "toolcell is at {url}, with the token {token}").context("show the token")?;
         }

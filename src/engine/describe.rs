@@ -25,7 +25,7 @@ impl Engine {
         let mut text = format!(
             "Run a Python {} script. You get back what it prints and its last expression's value, so filter and \
              summarise in the script. {}\n\n",
-            self.interpreter().version,
+            self.facts().python_version,
             if is_for_session {
                 "Variables last from one run to the next."
             } else {

@@ -13,7 +13,6 @@ use super::queue::{Ticket, Turn};
 use super::setting::Setting;
 use super::{Engine, Request, Session, leftovers};
 use crate::rpc::codec::CallError;
-use crate::runtime::{Member, Offer};
 use crate::terminal::{self, Manner};
 use crate::{Error, ErrorKind, Result};
 
@@ -40,16 +39,16 @@ impl Engine {
     pub async fn call(&self, ticket: Ticket, request: Request, call: Call) -> Result<Called> {
         let (workspace, user) = (self.workspace_for(&request.folder)?, ticket.user());
         let _turn = self.turn_unless_cancelled(ticket, &request.cancel).await?;
-        let (cell, member) =
-            Member::first(self.runtime.take(workspace.as_deref(), Offer::Session).await?.keep()).await?;
-        let setting = self.setting(&cell, self.limits().memory_mb, user, workspace.as_deref());
+        let (cell, member) = self.runtime.clone().open(workspace.as_deref()).await?;
+        let setting = self.setting(&*cell, self.limits().memory_mb, user, workspace.as_deref());
         let terminal = setting.terminal.clone();
         let called = self.answer((request, call), setting, Manner::Alone).await;
         if let Some(terminal) = terminal {
             terminal.close().await;
         }
         member.end(true).await;
-        let discarded = if workspace.is_none() { leftovers::discarded(&cell.workspace.root) } else { Vec::new() };
+        let discarded =
+            if workspace.is_none() { leftovers::discarded(&cell.premises().workspace.disk).await } else { Vec::new() };
         called.map(|called| Called { discarded, ..called })
     }
 

@@ -16,6 +16,7 @@ mod session;
 mod session_run;
 mod sessions;
 mod setting;
+mod start;
 mod supervise;
 mod tidy;
 mod verdict;
@@ -23,7 +24,7 @@ mod vigil;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 pub use self::direct::{Call, Called};
 use self::metrics::Metrics;
@@ -35,61 +36,17 @@ pub use self::result::{Artifact, FailureKind, RunResult, Status, Truncated, Vari
 use self::run::Run;
 pub use self::session::{Session, SessionOptions};
 pub use self::sessions::{Owner, Sessions};
+pub use self::start::{Capacity, Config, Isolation};
 use self::tidy::Tidier;
 pub use self::verdict::signal_name;
 use self::vigil::Vigil;
+use crate::Result;
 use crate::broker::AuditLog;
-use crate::error::Context;
-use crate::rpc::Transport;
 pub use crate::runtime::source::source_of_text;
-use crate::runtime::{Interpreter, Offer, Runtime, Settings};
+use crate::runtime::{Facts, Runtime};
 pub use crate::runtime::{Mode, Script};
-use crate::sandbox::{Limits, Machine, Policy, Profile, Tier};
-use crate::terminal::{self, Archive, rules};
-use crate::tools::{Toolbox, mcp};
-use crate::{Error, ErrorKind, Result};
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
-pub enum Isolation {
-    /// The strongest tier that this machine has, and never `none`
-    #[default]
-    Auto,
-    /// Namespaces, Landlock and seccomp
-    Namespaces,
-    /// Landlock and seccomp
-    Landlock,
-    /// No confinement: the script can do whatever you can
-    None,
-}
-
-pub struct Config {
-    pub profile: Profile,
-    pub isolation: Isolation,
-    /// The tools to grant. With none named, all of the MCP servers' are.
-    pub tools: Vec<String>,
-    pub mcp_config: Option<PathBuf>,
-    /// `None` gives each run a throw-away one.
-    pub workspace: Option<PathBuf>,
-    pub audit_log: Option<PathBuf>,
-    pub runtime: Settings,
-    pub capacity: Capacity,
-}
-
-/// How much the engine takes on at once.
-#[derive(Clone, Copy)]
-pub struct Capacity {
-    pub runs: usize,
-    /// For each user.
-    pub queue: usize,
-    pub sessions: usize,
-    pub session_idle: Duration,
-}
-
-impl Capacity {
-    pub const USUAL: Capacity =
-        Capacity { runs: 256, queue: 10_000, sessions: 1024, session_idle: Duration::from_secs(3600) };
-    pub const ONE_RUN: Capacity = Capacity { runs: 1, queue: 0, sessions: 0, session_idle: Duration::ZERO };
-}
+use crate::sandbox::{Limits, Policy, Snapshot};
+use crate::tools::Toolbox;
 
 pub struct Engine {
     pub toolbox: Toolbox,
@@ -97,8 +54,9 @@ pub struct Engine {
     pub queue: Arc<Queue>,
     pub sessions: Sessions,
     pub vigil: Vigil,
-    runtime: Arc<Runtime>,
-    transport: Transport,
+    runtime: Arc<dyn Runtime>,
+    /// As they were at the start.
+    facts: Facts,
     workspace: Option<PathBuf>,
     audit: Arc<AuditLog>,
     /// Where background processes are checkpointed.
@@ -108,87 +66,22 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Returns once a confined cell is waiting. It must be called on a thread that outlives the engine.
-    pub async fn start(config: Config) -> Result<Engine> {
-        let Config { mut profile, isolation, tools, mcp_config, workspace, audit_log, runtime: settings, capacity } =
-            config;
-        profile.check()?;
-        rules::check_approved(&profile.terminal.approved)?;
-        let workspace = workspace.as_deref().map(real_workspace).transpose()?;
-        let audit = Arc::new(audit_log.as_deref().map(AuditLog::appending_to).transpose()?.unwrap_or_default());
-        // Before the interpreter is probed, since a cgroup can be handed down only while it holds no other process.
-        let machine = Machine::detect()?;
-        let mut addresses = mcp_config.as_deref().map(mcp::config::load).transpose()?.unwrap_or_default();
-        profile.files.hide.extend(mcp_config);
-        mcp::guard(&mut addresses, &mut profile.files, workspace.as_deref())?;
-        let toolbox =
-            Toolbox::new(&tools, &profile, mcp::Servers::start(addresses, profile.limits.message_bytes()).await?)?;
-        profile.terminal.is_granted = terminal::TOOLS.iter().any(|name| toolbox.grants(name));
-        let archive = settings.state_dir.as_ref().map(|state| state.join(Archive::FOLDER));
-        profile.files.hide.extend(archive.clone());
-        let archive =
-            archive.filter(|folder| profile.terminal.is_granted && Archive::prepare(folder).is_ok()).map(Arc::from);
-        let interpreter = Arc::new(Interpreter::find(settings.python.as_deref(), settings.state_dir.as_deref()).await?);
-        profile
-            .files
-            .protect
-            .extend(settings.state_dir.clone().into_iter().chain(audit_log).chain(std::env::current_exe()));
-
-        let tiers: &[Tier] = match isolation {
-            Isolation::Auto => &[Tier::Namespaces, Tier::Landlock],
-            Isolation::Namespaces => &[Tier::Namespaces],
-            Isolation::Landlock => &[Tier::Landlock],
-            Isolation::None => &[Tier::None],
-        };
-        let (settings, mut reasons) = (Arc::new(settings), String::new());
-        for &tier in tiers {
-            let start = async {
-                let policy = Policy::new(tier, profile.clone(), machine.clone())?;
-                Runtime::start(settings.clone(), policy, interpreter.clone(), workspace.as_deref()).await
-            };
-            match start.await {
-                Ok(runtime) => {
-                    let runtime = Arc::new(runtime);
-                    // Asking takes longer than a one-off run can spare.
-                    let cores = (capacity.runs > 1).then(std::thread::available_parallelism);
-                    let cores = cores.and_then(|cores| cores.ok()).map_or(1, Into::into);
-                    return Ok(Engine {
-                        toolbox,
-                        policy: runtime.policy(),
-                        queue: Queue::new(cores, capacity.runs, capacity.queue),
-                        sessions: Sessions::new(capacity.sessions, capacity.session_idle),
-                        runtime,
-                        transport: settings.transport,
-                        workspace,
-                        audit,
-                        archive,
-                        metrics: Metrics::new(),
-                        tidier: Tidier::default(),
-                        vigil: Vigil::new(cores),
-                    });
-                }
-                Err(error) if error.kind == ErrorKind::Unavailable => {
-                    reasons += &format!("\n  {}: {error}", tier.name())
-                }
-                Err(error) => return Err(error),
-            }
-        }
-        Err(Error::unavailable(format_args!(
-            "scripts cannot be confined as asked (`toolcell doctor` says how to mend that){reasons}"
-        )))
-    }
-
     pub fn limits(&self) -> &Limits {
         &self.policy.profile.limits
     }
 
-    pub fn interpreter(&self) -> Arc<Interpreter> {
-        self.runtime.interpreter()
+    pub fn facts(&self) -> Facts {
+        self.runtime.facts()
     }
 
     /// As `Policy::check_hidden`.
     pub fn check_hidden(&self, path: &Path) -> Result<()> {
-        self.policy.check_hidden(&self.policy.snapshot(&self.interpreter().folders, self.workspace.as_deref())?, path)
+        self.snapshot()?.map_or(Ok(()), |snapshot| self.policy.check_hidden(&snapshot, path))
+    }
+
+    /// As `Runtime::snapshot`, for the usual workspace.
+    pub fn snapshot(&self) -> Result<Option<Snapshot>> {
+        self.runtime.snapshot(self.workspace.as_deref())
     }
 
     /// Runs a script in a new cell. An error means that the script did not start.
@@ -206,14 +99,16 @@ impl Engine {
 
     async fn queue_and_run(&self, ticket: Ticket, request: Request) -> Result<RunResult> {
         let (limits, workspace) = (request.limits(self.limits())?, self.workspace_for(&request.folder)?);
-        let (offer, user) = (Offer::Script(&request.script, &request.allowlist.stub), ticket.user());
-        let take =
-            async { Result::Ok((self.turn(ticket).await, self.runtime.take(workspace.as_deref(), offer).await?)) };
+        let (user, runtime) = (ticket.user(), self.runtime.clone());
+        let take = async {
+            let turn = self.turn(ticket).await;
+            Result::Ok((turn, runtime.offer(workspace.as_deref(), &request.script, &request.allowlist.stub).await?))
+        };
         let Some(taken) = request.cancel.run_until_cancelled(take).await else {
             return Ok(run::cancelled_before_start(self, request.trace_id));
         };
         let (turn, cell) = taken?;
-        let setting = self.setting(&cell.enclosure, limits.memory_mb, user, workspace.as_deref());
+        let setting = self.setting(cell.cell(), limits.memory_mb, user, workspace.as_deref());
         Run::new(self, (request, limits, turn), setting).once(cell, workspace.is_none()).await
     }
 
@@ -225,12 +120,12 @@ impl Engine {
         turn
     }
 
-    /// A real path, or `None` for a throw-away folder.
+    /// `None` for a throw-away folder.
     fn workspace_for(&self, folder: &Folder) -> Result<Option<PathBuf>> {
         match folder {
             Folder::Usual => Ok(self.workspace.clone()),
             Folder::New => Ok(None),
-            Folder::At(path) => real_workspace(path).map(Some),
+            Folder::At(path) => self.runtime.find_workspace(path).map(Some),
         }
     }
 
@@ -239,8 +134,4 @@ impl Engine {
         self.sessions.close_all(None).await;
         tokio::join!(self.runtime.shut_down(), self.toolbox.servers.close());
     }
-}
-
-fn real_workspace(path: &Path) -> Result<PathBuf> {
-    path.canonicalize().blame(format_args!("workspace {}", path.display()))
 }

@@ -1,22 +1,18 @@
 //! Takes a script's output to the result, and to wherever else it is wanted.
 
 use std::io::{self, Write};
-use std::os::fd::OwnedFd;
+use std::path::Path;
 use std::time::Duration;
 
-use rustix::buffer::spare_capacity;
-use rustix::fs::Mode;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use futures_util::future::OptionFuture;
+use tokio::io::AsyncWriteExt;
 use tokio_util::sync::CancellationToken;
 
 use crate::capture::Capture;
-use crate::environment::Writer;
-use crate::rpc::wakeups;
-use crate::runtime::Enclosure;
-use crate::util::StagedFile;
+use crate::environment::{Disk, Draft, Writer};
+use crate::runtime::Output;
 use crate::{Event, Events, Stream};
 
-const CHUNK_BYTES: usize = 64 << 10;
 /// A run that ends sooner has its output read once, afterwards, and is spared waking the server.
 const UNWATCHED: Duration = Duration::from_millis(1);
 /// How long after a run's end a reader of events may still take to catch up.
@@ -29,11 +25,12 @@ pub struct Streams {
 
 /// Where a session keeps the whole of an output that is too long for the result.
 pub struct Overflow<'a> {
-    pub cell: &'a Enclosure,
-    pub name: String,
+    folder: &'a dyn Disk,
+    name: String,
     /// How much more the file may take.
-    pub room: usize,
-    pub file: Option<StagedFile>,
+    room: usize,
+    written: usize,
+    file: Option<Box<dyn Draft>>,
 }
 
 pub struct Sink<'a> {
@@ -57,23 +54,16 @@ pub struct Kept {
 impl Sink<'_> {
     /// Copies a pipe until `ended`, and then what it still holds. It never waits for the pipe's end,
     /// which a process that was left behind could hold off. An error means that nobody reads the writer.
-    pub async fn pump(&mut self, pipe: &OwnedFd, ended: &CancellationToken) -> io::Result<()> {
+    pub async fn pump(&mut self, pipe: &mut dyn Output, ended: &CancellationToken) -> io::Result<()> {
         let mut chunk = Vec::new();
         if self.events.is_some() || ended.run_until_cancelled(tokio::time::sleep(UNWATCHED)).await.is_some() {
-            let mut watched = wakeups::reader(pipe.try_clone()?)?;
-            chunk.reserve(CHUNK_BYTES);
-            while ended
-                .run_until_cancelled(watched.read_buf(&mut chunk))
-                .await
-                .is_some_and(|read| read.is_ok_and(|bytes| bytes > 0))
-            {
+            while ended.run_until_cancelled(pipe.read(&mut chunk)).await == Some(true) {
                 self.write(&chunk, ended).await?;
                 chunk.clear();
             }
         }
-        let left = rustix::io::ioctl_fionread(pipe)? as usize;
-        chunk.reserve(left);
-        if left > 0 && rustix::io::read(pipe, spare_capacity(&mut chunk)).is_ok() {
+        pipe.drain(&mut chunk);
+        if !chunk.is_empty() {
             self.write(&chunk, ended).await?;
         }
         let rest = std::mem::take(&mut self.unfinished);
@@ -114,32 +104,33 @@ impl Sink<'_> {
         }
     }
 
-    pub fn finish(mut self) -> Kept {
-        let (file, note) = self.overflow.and_then(Overflow::finish).unzip();
+    pub async fn finish(mut self) -> Kept {
+        let (file, note) = OptionFuture::from(self.overflow.map(Overflow::finish)).await.flatten().unzip();
         let (text, omitted) = self.capture.text_noting(note.as_deref().unwrap_or_default());
         Kept { text: text.into_owned(), omitted, file }
     }
 }
 
-impl Overflow<'_> {
+impl<'a> Overflow<'a> {
+    pub fn new(folder: &'a dyn Disk, name: String, room: usize) -> Self {
+        Overflow { folder, name, room, written: 0, file: None }
+    }
+
     fn write(&mut self, bytes: &[u8]) {
-        let bytes = &bytes[..bytes.len().min(self.room)];
-        let written = match &mut self.file {
-            Some(staged) => staged.file.write_all(bytes),
-            None if self.room == 0 => return,
-            // Under another name for now, since the script may be reading the last one.
-            None => (self.cell.private.try_clone())
-                .and_then(|folder| StagedFile::new(folder, Mode::RUSR | Mode::WUSR, bytes))
-                .map(|staged| self.file = Some(staged)),
-        };
-        self.room = if written.is_ok() { self.room - bytes.len() } else { 0 };
+        let (bytes, name) = (&bytes[..bytes.len().min(self.room)], Path::new(&self.name));
+        if self.file.is_none() && self.room > 0 {
+            self.file = self.folder.put(name, name).ok();
+        }
+        match self.file.as_mut().map(|file| file.write_all(bytes)) {
+            Some(Ok(())) => (self.room, self.written) = (self.room - bytes.len(), self.written + bytes.len()),
+            _ => self.room = 0,
+        }
     }
 
     /// The file's path, and what to say of it in the output.
-    fn finish(self) -> Option<(String, String)> {
-        let bytes = self.file.as_ref()?.file.metadata().ok()?.len();
-        self.file?.commit(self.name.as_ref()).ok()?;
-        let path = self.cell.private_path.join(self.name).to_string_lossy().into_owned();
+    async fn finish(self) -> Option<(String, String)> {
+        tokio::task::spawn_blocking(self.file?.commit()).await.ok()?.ok()?;
+        let (path, bytes) = (self.folder.root().join(self.name).to_string_lossy().into_owned(), self.written);
         let part = if self.room == 0 { format!("the first {bytes} bytes are") } else { "all of it is".into() };
         let note = format!("; {part} in {path}");
         Some((path, note))

@@ -5,20 +5,21 @@ use std::time::{Duration, Instant};
 
 use tokio::io::AsyncWriteExt;
 use tokio_util::sync::CancellationToken;
-use toolcell_keeper::wire::{Ending, Order};
-use toolcell_keeper::{Access, private};
+use toolcell_keeper::private;
+use toolcell_keeper::wire::Ending;
 
 use super::output::{Kept, Overflow, Sink};
 use super::queue::Turn;
 use super::report::{Report, read_report};
 use super::setting::Setting;
 use super::supervise::{Outcome, Watch};
-use super::verdict::{Stop, verdict};
+use super::verdict::{Stop, Verdict, verdict};
 use super::{Engine, Request, RunResult, Truncated, leftovers, notices};
 use crate::broker::Broker;
 use crate::capture::Capture;
+use crate::environment::Disk;
 use crate::error::Context;
-use crate::runtime::{Cell, Enclosure, Ends, KEEPER_PATIENCE, Keeper, Lease};
+use crate::runtime::{Cell, Channels, KEEPER_PATIENCE, Lease, Output};
 use crate::sandbox::Limits;
 use crate::terminal::{self, Terminal};
 use crate::tools::files::{Workspace, transfer};
@@ -42,8 +43,8 @@ pub(super) struct Manner<'a> {
     pub order: &'a [u8],
     pub is_final: fn(&Report) -> bool,
     pub on_long_run: &'a (dyn Fn() + Sync),
-    /// The cell and the start of the names for output that is too long.
-    pub overflow: Option<(&'a Enclosure, &'a str)>,
+    /// The folder and the start of the names for output that is too long.
+    pub overflow: Option<(&'a dyn Disk, &'a str)>,
 }
 
 pub(super) struct Attended {
@@ -62,13 +63,12 @@ impl<'a> Run<'a> {
     /// Waits for the script's end, has `conclude` get the keeper's account of it, and collects the output.
     pub async fn attend<F: Future<Output = Outcome>>(
         &mut self,
-        (keeper, ends): (&Keeper, &mut Ends),
+        Channels { keeper, orders, reports, stdout, stderr }: Channels<'_>,
         manner: Manner<'_>,
         conclude: impl FnOnce(Outcome) -> F,
     ) -> Attended {
         let Run { engine, request, limits, broker, workspace, terminal, turn, started } = self;
         let Manner { order, is_final, on_long_run, overflow } = manner;
-        let Ends { orders, reports, stdout, stderr, .. } = ends;
         let kept_bytes = (limits.output_kb << 10) as usize;
         let room = ((limits.scratch_mb << 20) / 4).min((limits.memory_mb << 20) / 4) as usize;
         let sink = |stream, suffix, writer| Sink {
@@ -77,12 +77,7 @@ impl<'a> Run<'a> {
             writer,
             events: request.events.clone(),
             unfinished: Vec::new(),
-            overflow: overflow.map(|(cell, name)| Overflow {
-                cell,
-                name: format!("{name}.{suffix}"),
-                room,
-                file: None,
-            }),
+            overflow: overflow.map(|(folder, name)| Overflow::new(folder, format!("{name}.{suffix}"), room)),
         };
         let (to_stdout, to_stderr) = request.streams.take().map(|streams| (streams.stdout, streams.stderr)).unzip();
         let (mut output, mut errors) =
@@ -91,7 +86,7 @@ impl<'a> Run<'a> {
         if !order.is_empty() {
             *started = Instant::now();
         }
-        let copy = async |pipe, sink: &mut Sink| {
+        let copy = async |pipe: &mut dyn Output, sink: &mut Sink| {
             // Nobody reads the output any more, as with `| head`.
             if sink.pump(pipe, &ended).await.is_err() {
                 cancel.cancel();
@@ -99,7 +94,7 @@ impl<'a> Run<'a> {
         };
         let report = async {
             orders.write_all(order).await.ok()?;
-            read_report(reports, kept_bytes).await
+            read_report(&mut &mut *reports, kept_bytes).await
         };
         let spared = || request.spared.as_ref().map_or(Duration::ZERO, |spared| spared.total());
         let timeout = || (limits.time() + spared()).min(engine.limits().time());
@@ -121,15 +116,23 @@ impl<'a> Run<'a> {
         };
         engine.vigil.keep_for_a_script(&engine.queue);
         let ((outcome, duration), (), (), _) =
-            tokio::join!(biased; supervise, copy(&*stdout, &mut output), copy(&*stderr, &mut errors), tell);
+            tokio::join!(biased; supervise, copy(stdout, &mut output), copy(stderr, &mut errors), tell);
         engine.vigil.end();
-        Attended { outcome, duration, output: [output.finish(), errors.finish()] }
+        Attended { outcome, duration, output: [output.finish().await, errors.finish().await] }
     }
 
     /// `out` is the folder of its artifacts.
-    pub fn result(&self, Attended { outcome, duration, output }: Attended, cell: &Enclosure, out: &str) -> RunResult {
-        let Outcome { report, stop, ending, .. } = outcome;
-        let verdict = verdict(stop, ending.as_ref(), report.as_ref(), &self.engine.policy, &self.limits);
+    pub async fn result(
+        &mut self,
+        Attended { outcome, duration, output }: Attended,
+        cell: &dyn Cell,
+        out: &str,
+    ) -> RunResult {
+        let Outcome { report, stop, ending, loss, .. } = outcome;
+        let verdict = match loss {
+            Some(loss) => Verdict::lost(&loss),
+            None => verdict(stop, ending.as_ref(), report.as_ref(), &self.engine.policy, &self.limits),
+        };
         let mut result = RunResult::new(self.engine, verdict, self.request.trace_id.clone());
         let [output, stderr] = output;
         let (value, value_omitted) = report.map_or((None, 0), |report| (report.value, report.value_omitted));
@@ -148,7 +151,8 @@ impl<'a> Run<'a> {
             (result.cpu_seconds, result.peak_memory_mb) =
                 ((ending.cpu_seconds * 1e6).round() / 1e6, ending.peak_memory_kb.div_ceil(1024));
         }
-        (result.artifacts, result.discarded) = leftovers::artifacts(&cell.private, out, self.artifact_bytes());
+        (result.artifacts, result.discarded) =
+            leftovers::artifacts(&cell.premises().private, out, self.artifact_bytes()).await;
         result
     }
 
@@ -157,16 +161,17 @@ impl<'a> Run<'a> {
     }
 
     /// Runs the script that `cell` was offered, which is the end of that cell.
-    pub async fn once(mut self, mut cell: Lease, is_throw_away: bool) -> Result<RunResult> {
+    pub async fn once(mut self, mut lease: Box<dyn Lease>, is_throw_away: bool) -> Result<RunResult> {
         transfer::put(&self.workspace, std::mem::take(&mut self.request.files), is_throw_away).await?;
         if self.limits.memory_mb < self.engine.limits().memory_mb {
-            cell.enclosure.keeper.ask(Order::LowerMemory(self.limits.memory_mb << 20)).await?;
+            lease.lower_memory(self.limits.memory_mb << 20).await?;
         }
         self.started = Instant::now();
         let Request { script, allowlist, .. } = &self.request;
-        cell.begin(script, &allowlist.stub, self.broker.clone()).await.context("hand the script to its cell")?;
+        lease.begin(script, &allowlist.stub, self.broker.clone()).await.context("hand the script to its cell")?;
 
-        let Cell { enclosure: cell, ends, .. } = &mut *cell;
+        let (cell, channels) = lease.channels();
+        let keeper = channels.keeper;
         // A script that succeeds and leaves nothing behind is taken at the runner's word, which spares
         // waiting for its process to exit.
         let manner =
@@ -180,19 +185,18 @@ impl<'a> Run<'a> {
             let Some((cpu_seconds, peak_memory_kb)) = usage else { return outcome };
             let mut ending = Ending { cpu_seconds, peak_memory_kb, ..Ending::default() };
             // The report may be forged. A cell that can reach the host's files must not outlast it.
-            if cell.view.entries.iter().any(|(_, access)| *access == Access::Write) {
-                ending =
-                    tokio::time::timeout(KEEPER_PATIENCE, cell.keeper.stop()).await.ok().flatten().unwrap_or(ending);
+            if cell.can_write_to_host() {
+                ending = tokio::time::timeout(KEEPER_PATIENCE, keeper.stop()).await.ok().flatten().unwrap_or(ending);
             }
             Outcome { ending: Some(ending), ..outcome }
         };
-        let attended = self.attend((&cell.keeper, ends), manner, conclude).await;
+        let attended = self.attend(channels, manner, conclude).await;
 
-        let mut result = self.result(attended, cell, private::OUT);
-        result.fetched =
-            transfer::get(&cell.workspace, std::mem::take(&mut self.request.fetch), self.artifact_bytes()).await;
+        let mut result = self.result(attended, cell, private::OUT).await;
+        let workspace = &cell.premises().workspace;
+        result.fetched = transfer::get(workspace, std::mem::take(&mut self.request.fetch), self.artifact_bytes()).await;
         if is_throw_away {
-            result.discarded.extend(leftovers::discarded(&cell.workspace.root));
+            result.discarded.extend(leftovers::discarded(&workspace.disk).await);
         }
         Ok(result)
     }

@@ -15,7 +15,7 @@ use super::setting::Setting;
 use super::{Engine, Folder, Owner, leftovers};
 use crate::broker::{Allowlist, Decisions, Source, not_granted};
 use crate::error::Context;
-use crate::runtime::{Enclosure, Member, Offer};
+use crate::runtime::{Cell, Member};
 use crate::sandbox::Limits;
 use crate::terminal::Terminal;
 use crate::tools::Toolbox;
@@ -45,7 +45,7 @@ pub struct SessionOptions {
 
 /// What a session shares with its forks.
 pub(super) struct Family {
-    pub cell: Enclosure,
+    pub cell: Arc<dyn Cell>,
     pub is_throw_away: bool,
     pub checkpoints: bool,
     pub decisions: Arc<Decisions>,
@@ -106,18 +106,17 @@ impl Engine {
         transfer::check_names("files", files.iter().map(|(name, _)| name.as_str()))?;
         let (place, workspace) = (self.sessions.reserve()?, self.workspace_for(&folder)?);
         let (user, _turn) = (ticket.user(), ticket.turn().await);
-        let (cell, member) =
-            Member::first(self.runtime.take(workspace.as_deref(), Offer::Session).await?.keep()).await?;
-        transfer::put(&cell.workspace, files, workspace.is_none()).await?;
+        let (cell, member) = self.runtime.clone().open(workspace.as_deref()).await?;
+        transfer::put(&cell.premises().workspace, files, workspace.is_none()).await?;
         let Setting { terminal, decisions, .. } =
-            self.setting(&cell, self.limits().memory_mb, user, workspace.as_deref());
+            self.setting(&*cell, self.limits().memory_mb, user, workspace.as_deref());
         if is_narrowed {
             decisions.narrowing.narrow(&allowlist.names().map(Into::into).collect::<Vec<_>>());
         }
         let family = Family {
             cell,
             is_throw_away: workspace.is_none(),
-            checkpoints: checkpoints && self.policy.allows_checkpoints(),
+            checkpoints: checkpoints && self.facts.has_checkpoints,
             decisions,
             allowlist: Mutex::new(allowlist),
             toolbox,
@@ -164,7 +163,7 @@ impl Session {
 
     /// `None` if it is a throw-away one.
     pub(super) fn workspace(&self) -> Option<&std::path::Path> {
-        (!self.family.is_throw_away).then_some(&self.family.cell.workspace.path)
+        (!self.family.is_throw_away).then_some(self.family.cell.premises().workspace.path())
     }
 
     pub fn source(&self) -> Option<&str> {
@@ -202,13 +201,13 @@ impl Session {
         let place = self.engine.sessions.reserve()?;
         let mut member = self.member().await?;
         self.revive(&mut member).await?;
-        if member.has_changed || member.has_company || !member.has_checkpoint() {
+        if member.has_changed || member.has_company || !member.runner.has_checkpoint() {
             member.take_checkpoint();
         }
-        let forked = member.wake_checkpoint(&self.family.cell, true).await;
+        let forked = member.wake_checkpoint(&*self.family.cell, true).await;
         self.rest();
         let out = format!("{}-{}", private::OUT, self.family.last_number.fetch_add(1, Relaxed) + 1);
-        let environment = || self.family.cell.environment(self.engine.limits().memory_mb);
+        let environment = || self.family.cell.environment(self.engine.policy.clone(), self.engine.limits().memory_mb);
         let terminal = self.terminal.as_ref().map(|terminal| terminal.fork(environment()));
         Ok(Session::start(
             self.engine.clone(),
@@ -227,7 +226,7 @@ impl Session {
         if let Some(old) = slot.take() {
             old.end(self.family.open.load(Relaxed) == 1).await;
         }
-        let spawned = Member::spawn(&self.family.cell).await;
+        let spawned = self.family.cell.clone().spawn().await;
         *slot = Some(spawned.map_err(|error| self.lose(&error.message))?);
         self.rest();
         Ok(())
@@ -302,9 +301,9 @@ impl Session {
         let is_last = self.was_last.load(Relaxed);
         member.end(is_last).await;
         if !is_last {
-            leftovers::remove_outputs(&cell.private, &self.out);
+            leftovers::remove_outputs(&cell.premises().private, &self.out).await;
         }
-        if is_last && *is_throw_away { leftovers::discarded(&cell.workspace.root) } else { Vec::new() }
+        if is_last && *is_throw_away { leftovers::discarded(&cell.premises().workspace.disk).await } else { Vec::new() }
     }
 
     fn check_open(&self) -> Result<()> {
@@ -312,7 +311,7 @@ impl Session {
     }
 
     pub(super) fn setting(&self) -> Setting<'_> {
-        Setting { cell: &self.family.cell, terminal: self.terminal.clone(), decisions: self.family.decisions.clone() }
+        Setting { cell: &*self.family.cell, terminal: self.terminal.clone(), decisions: self.family.decisions.clone() }
     }
 
     /// `work` ends soon after `cancel`.
@@ -343,10 +342,13 @@ impl Session {
 
     /// Restores an interpreter that has died since its last run. Says whether it had.
     pub(super) async fn revive(&self, member: &mut Member) -> Result<bool> {
-        if !member.keeper.has_news() {
+        if !member.runner.keeper().has_news() {
             return Ok(false);
+        } else if let Some(loss) = member.runner.keeper().loss() {
+            return Err(self.lose(&format!("{loss}; the script did not run")));
         }
-        let woken = if member.has_changed { None } else { member.wake_checkpoint(&self.family.cell, false).await.ok() };
+        let woken =
+            if member.has_changed { None } else { member.wake_checkpoint(&*self.family.cell, false).await.ok() };
         *member = woken.ok_or_else(|| self.lose("its interpreter died between runs, or was stopped at a limit"))?;
         Ok(true)
     }

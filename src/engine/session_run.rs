@@ -61,7 +61,7 @@ impl Session {
     }
 
     async fn run(&self, member: &mut Member, mut asked: (Request, Limits, Turn)) -> Result<RunResult> {
-        let (family, cell) = (&*self.family, &self.family.cell);
+        let (family, cell) = (&*self.family, &*self.family.cell);
         asked.0.allowlist = asked.0.allowlist.filtered(|name| family.decisions.narrowing.admits(name))?;
         member.resume(cell, self.workspace()).await.map_err(|error| self.lose(&error.message))?;
         let mut run = Run::new(&self.engine, asked, self.setting());
@@ -73,12 +73,14 @@ impl Session {
         let order = (member.prepare(script, &self.out, &run.request.allowlist.stub, run.broker.clone()))
             .context("hand the script to its session")?;
 
-        let Member { keeper, ends, process, has_company, peak_memory_kb, .. } = member;
+        let Member { runner, has_company, peak_memory_kb, .. } = member;
+        let channels = runner.channels();
+        let keeper = channels.keeper;
         let manner = Manner {
             order: &order,
             is_final: |report| report.account.is_some(),
-            on_long_run: &|| process.offer_to_oom_killer(true),
-            overflow: Some((cell, &self.out)),
+            on_long_run: &|| keeper.offer_to_oom_killer(true),
+            overflow: Some((&*cell.premises().private, &self.out)),
         };
         let (mut is_alive, can_restore) = (false, family.checkpoints);
         let conclude = async |mut outcome: Outcome| {
@@ -94,12 +96,12 @@ impl Session {
             }
             outcome
         };
-        let attended = run.attend((keeper, ends), manner, conclude).await;
+        let attended = run.attend(channels, manner, conclude).await;
         let was_stopped = attended.outcome.stop.is_some();
         if attended.outcome.was_watched {
-            process.offer_to_oom_killer(false);
+            keeper.offer_to_oom_killer(false);
         }
-        let mut result = run.result(attended, cell, &self.out);
+        let mut result = run.result(attended, cell, &self.out).await;
         result.variables = Some(match is_alive {
             true if was_stopped => {
                 member.change_seat(cell);
@@ -113,7 +115,7 @@ impl Session {
 
     async fn restore(&self, member: &mut Member, result: &mut RunResult) -> Variables {
         let may_wake = self.family.checkpoints && !self.ended.is_cancelled();
-        let woken = if may_wake { member.wake_checkpoint(&self.family.cell, false).await.ok() } else { None };
+        let woken = if may_wake { member.wake_checkpoint(&*self.family.cell, false).await.ok() } else { None };
         // As after `os._exit(0)`, which would otherwise pass for a run whose variables last.
         if result.status == Status::Success {
             (result.status, result.error_kind) = (Status::Error, Some(FailureKind::Exit));
@@ -128,7 +130,10 @@ impl Session {
                 Variables::Restored
             }
             None => {
-                self.lose("a run ended its interpreter, and there was no checkpoint to go back to");
+                let loss = member.runner.keeper().loss();
+                self.lose(
+                    loss.as_deref().unwrap_or("a run ended its interpreter, and there was no checkpoint to go back to"),
+                );
                 Variables::Lost
             }
         }
@@ -137,7 +142,7 @@ impl Session {
 
 /// The ending of a run that the runner has reported, and whether its interpreter is to go on.
 async fn settle(
-    keeper: &Keeper,
+    keeper: &dyn Keeper,
     outcome: &Outcome,
     account: Account,
     needs_keeper: bool,

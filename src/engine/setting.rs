@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::{Engine, Request};
 use crate::broker::{Broker, Decisions};
 use crate::network::Gate;
-use crate::runtime::Enclosure;
+use crate::runtime::Cell;
 use crate::sandbox::Limits;
 use crate::terminal::{Archive, Asker, Manner, Terminal};
 use crate::tools::Router;
@@ -14,7 +14,7 @@ use crate::tools::files::Workspace;
 
 /// What outlasts one request in a session.
 pub(super) struct Setting<'a> {
-    pub cell: &'a Enclosure,
+    pub cell: &'a dyn Cell,
     pub terminal: Option<Arc<Terminal>>,
     pub decisions: Arc<Decisions>,
 }
@@ -23,7 +23,7 @@ impl Engine {
     /// For a new cell. `workspace` is `None` if it is a throw-away one.
     pub(super) fn setting<'a>(
         &self,
-        cell: &'a Enclosure,
+        cell: &'a dyn Cell,
         memory_mb: u64,
         user: Arc<str>,
         workspace: Option<&Path>,
@@ -31,7 +31,8 @@ impl Engine {
         let terminal = self.policy.profile.terminal.is_granted.then(|| {
             let workspace = workspace.map(|path| path.to_string_lossy().into_owned());
             let archive = self.archive.clone().map(|folder| Archive { folder, user, workspace });
-            Terminal::new(cell.environment(memory_mb), self.policy.clone(), &cell.workspace.path, archive)
+            let environment = cell.environment(self.policy.clone(), memory_mb);
+            Terminal::new(environment, self.policy.clone(), cell.premises().workspace.path(), archive)
         });
         Setting { cell, terminal, decisions: Arc::default() }
     }
@@ -46,7 +47,7 @@ impl Engine {
     ) -> (Broker, Arc<Workspace>) {
         let Setting { cell, terminal, decisions } = setting;
         let gate = Gate { policy: self.policy.clone(), audit: self.audit.clone(), trace_id: request.trace_id.clone() };
-        cell.proxy.iter().for_each(|proxy| proxy.attach(gate.clone()));
+        cell.premises().proxy.iter().for_each(|proxy| proxy.attach(gate.clone()));
         let (workspace, asker) =
             (Arc::new(cell.workspace_for_run()), Asker { interrupt: request.cancel.clone(), manner });
         let router =

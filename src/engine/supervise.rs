@@ -29,12 +29,14 @@ pub struct Outcome {
     pub stop: Option<Stop>,
     /// `None` if the report ended the run, or if the keeper was lost.
     pub ending: Option<Ending>,
+    /// Why the keeper was lost, if that is known.
+    pub loss: Option<String>,
     /// Whether the keeper was told to watch it.
     pub was_watched: bool,
 }
 
 pub struct Watch<'a> {
-    pub keeper: &'a Keeper,
+    pub keeper: &'a dyn Keeper,
     pub broker: &'a Broker,
     pub cancel: &'a CancellationToken,
     pub turn: &'a mut Turn,
@@ -97,7 +99,7 @@ impl Watch<'_> {
                         return Outcome { ending: Some(ending), ..outcome };
                     }
                     Some(_) => continue,
-                    None => return outcome,
+                    None => return Outcome { loss: keeper.loss(), ..outcome },
                 },
                 () = cancel.cancelled(), if outcome.stop.is_none() => Stop::Cancelled,
                 () = &mut timer => {

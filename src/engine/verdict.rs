@@ -29,6 +29,13 @@ pub struct Verdict {
     pub exit_code: i32,
 }
 
+impl Verdict {
+    pub fn lost(loss: &str) -> Self {
+        let failure = (FailureKind::Internal, format!("{loss}; the script may have run, in part or whole"));
+        Verdict { status: Status::Error, failure: Some(failure), exit_code: -libc::SIGKILL }
+    }
+}
+
 pub fn verdict(
     stop: Option<Stop>,
     ending: Option<&Ending>,

@@ -14,7 +14,8 @@ use hyper::upgrade::OnUpgrade;
 use hyper::{Method, Request, Response, StatusCode, Uri};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
-use tokio::net::{TcpStream, UnixStream};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
 use tokio::time::timeout;
 use url::Host;
 
@@ -23,7 +24,6 @@ use super::{Gate, Obstacle};
 use crate::rpc::socket::Listener;
 use crate::rpc::wakeups::pollable;
 
-const MAX_CONNECTIONS: usize = 256;
 const MAX_NAME_BYTES: usize = 255;
 const CONNECT_PATIENCE: Duration = Duration::from_secs(30);
 const REMEMBERED_REFUSALS: usize = 4;
@@ -41,6 +41,8 @@ pub struct Proxy {
 }
 
 impl Proxy {
+    pub const MAX_CONNECTIONS: usize = 256;
+
     pub fn attach(&self, gate: Gate) {
         *self.gate.lock() = Some(gate);
     }
@@ -52,10 +54,10 @@ impl Proxy {
 
     pub async fn serve(self: Arc<Self>, listener: Listener) {
         let converse = |socket: OwnedFd| pollable(socket).map(|client| self.clone().converse(client));
-        listener.accept_all(MAX_CONNECTIONS, converse).await;
+        listener.accept_all(Self::MAX_CONNECTIONS, converse).await;
     }
 
-    async fn converse(self: Arc<Self>, client: UnixStream) {
+    pub async fn converse(self: Arc<Self>, client: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) {
         let tunnel = Tunnel::default();
         let answer = |request| async {
             Ok::<_, Infallible>(self.answer(request, &tunnel).await.unwrap_or_else(|obstacle| self.explain(obstacle)))

@@ -81,21 +81,35 @@ fn requests_in(folder: &OwnedFd) -> Vec<PathBuf> {
 }
 
 async fn take_request(folder: &OwnedFd, name: &Path, link: &Link) -> io::Result<(Arc<Seat>, Frame, Admission)> {
-    let (mut file, found) = open_regular(folder, name)?;
+    let (file, found) = open_regular(folder, name)?;
     rustix::fs::unlinkat(folder, name, AtFlags::empty())?;
-    let mut first_line = [0; TOKEN_LENGTH + 1];
-    file.read_exact(&mut first_line)?;
-    let seat = link.seat_of(&first_line).ok_or(io::ErrorKind::PermissionDenied)?;
-    let limit = link.message_bytes();
-    // Only what is there now is read, however the file grows. The last byte is the line end.
-    let length = (found.len() as usize).saturating_sub(first_line.len() + 1);
-    let wanted = if length > limit { limit.min(HEAD_BYTES) } else { length + 1 };
+    let (wanted, is_whole) = link.part_to_read(found.len());
     let admission = link.admit(wanted).await;
+    // Only what is there now is read, however the file grows.
     let mut content = Vec::with_capacity(wanted);
     file.take(wanted as u64).read_to_end(&mut content)?;
-    if length > limit {
-        return Ok((seat, Frame::TooLong(content.into()), admission));
+    let (seat, message) = link.open_request(content, is_whole).ok_or(io::ErrorKind::PermissionDenied)?;
+    Ok((seat, message, admission))
+}
+
+impl Link {
+    /// How much to read of a request's file, and whether that is all of it.
+    pub(super) fn part_to_read(&self, size: u64) -> (usize, bool) {
+        let limit = self.message_bytes();
+        // The token and the call each have a line end.
+        match size <= (TOKEN_LENGTH + limit + 2) as u64 {
+            true => (size as usize, true),
+            false => (TOKEN_LENGTH + 1 + limit.min(HEAD_BYTES), false),
+        }
     }
-    content.pop_if(|last| *last == b'\n');
-    Ok((seat, Frame::Line(Bytes::from(content)), admission))
+
+    /// `None` if it does not start with a token of the cell's.
+    pub(super) fn open_request(&self, mut content: Vec<u8>, is_whole: bool) -> Option<(Arc<Seat>, Frame)> {
+        let seat = self.seat_of(content.get(..=TOKEN_LENGTH)?)?;
+        if is_whole && content.len() > TOKEN_LENGTH + 1 {
+            content.pop_if(|last| *last == b'\n');
+        }
+        let call = Bytes::from(content).slice(TOKEN_LENGTH + 1..);
+        Some((seat, if is_whole { Frame::Line(call) } else { Frame::TooLong(call) }))
+    }
 }

@@ -7,6 +7,7 @@ pub mod codec;
 pub mod file;
 mod flow;
 pub mod lines;
+pub mod relay;
 pub mod socket;
 pub mod wakeups;
 

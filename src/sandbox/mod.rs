@@ -10,10 +10,10 @@ mod seccomp;
 mod view;
 
 pub use self::profile::Files;
-pub use self::view::holds_code;
+pub use self::view::{holds_code, real_workspace};
 pub use cgroups::Cgroups;
 pub use hosts::{Host, Hosts};
 pub use policy::{Machine, Mechanism, Policy};
 pub use profile::{Enforcement, Limits, Profile, SearchProvider, TerminalOptions, WorkspaceAccess};
 pub use toolcell_keeper::Tier;
-pub use view::{InterpreterFolders, Snapshot};
+pub use view::{InterpreterFolders, PATROL_PAUSE, Snapshot};

@@ -8,7 +8,7 @@ use toolcell_keeper::{Filter, Limit, Limits, Listener, Plan, Tier, View, Watched
 
 use super::git::IsOwn;
 use super::view::{Grants, InterpreterFolders, PRIVATE, Snapshot, cannot_hide};
-use super::{Cgroups, Enforcement, Profile, WorkspaceAccess, paths, seccomp};
+use super::{Cgroups, Enforcement, Files, Profile, WorkspaceAccess, paths, seccomp};
 use crate::util::random_hex;
 use crate::{Error, Result};
 
@@ -104,6 +104,21 @@ impl Policy {
         })
     }
 
+    /// For cells that something else confines as `tier` would, and whose keeper is elsewhere. `files` are this machine's.
+    pub fn elsewhere(tier: Tier, profile: Profile, files: &Files, scratch: Mechanism) -> Result<Self> {
+        Ok(Policy {
+            tier,
+            memory: Mechanism::Watchdog,
+            tasks: Mechanism::Watchdog,
+            scratch,
+            grants: Grants::new(files)?,
+            profile,
+            machine: Machine { landlock_abi: 0, cgroups: Cgroups::default() },
+            user_name: String::new(),
+            cell_filters: Mutex::default(),
+        })
+    }
+
     pub fn user_name(&self) -> &str {
         &self.user_name
     }
@@ -161,7 +176,12 @@ impl Policy {
         workspace: Option<&Path>,
         is_own: IsOwn,
     ) -> Result<Snapshot> {
-        self.grants.snapshot(self.tier, interpreter, workspace, is_own)
+        self.grants.snapshot(self.tier, Some(interpreter), workspace, is_own)
+    }
+
+    /// What to mount in a container.
+    pub fn shared(&self, workspace: Option<&Path>) -> Result<Snapshot> {
+        self.grants.snapshot(self.tier, None, workspace, &|_, _| false)
     }
 
     /// Whether scripts can still run once a hidden file has come to exist at `path`.

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use globset::{Glob, GlobSet, GlobSetBuilder};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::{Hosts, paths};
 use crate::error::Context;
@@ -14,7 +14,6 @@ use crate::{Error, Result};
 const STRICT: &str = include_str!("../../sandbox-profiles/strict.toml");
 const HERMES: &str = include_str!("../../sandbox-profiles/hermes.toml");
 const MAX_PROFILE_BYTES: usize = 1 << 20;
-const MAX_TIMEOUT_SECONDS: f64 = 365.0 * 24.0 * 3600.0;
 
 /// `sandbox-profiles/default.toml` documents each key.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -55,7 +54,7 @@ pub struct Files {
     pub code_paths: Vec<PathBuf>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum WorkspaceAccess {
     #[default]
@@ -118,7 +117,7 @@ impl Default for TerminalOptions {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
     pub enforcement: Enforcement,
@@ -154,7 +153,7 @@ impl Default for Limits {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Enforcement {
     Any,
@@ -163,13 +162,14 @@ pub enum Enforcement {
 
 impl Limits {
     pub const LEAST_MEMORY_MB: u64 = 16;
+    pub const LONGEST_TIMEOUT_SECONDS: f64 = 365.0 * 24.0 * 3600.0;
 
     pub fn message_bytes(&self) -> usize {
         (self.message_mb << 20) as usize
     }
 
     pub fn timeout(seconds: f64) -> Result<Duration> {
-        match seconds > 0.0 && seconds <= MAX_TIMEOUT_SECONDS {
+        match seconds > 0.0 && seconds <= Limits::LONGEST_TIMEOUT_SECONDS {
             true => Ok(Duration::from_secs_f64(seconds)),
             false => Err(Error::invalid(format_args!(
                 "the timeout must be above 0 seconds and at most a year, not {seconds}"

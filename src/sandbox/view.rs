@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 use toolcell_keeper::{Access, Tier, View};
@@ -18,6 +18,7 @@ use crate::{Error, Result};
 
 /// A cell's private folder in the `namespaces` tier.
 pub const PRIVATE: &str = "/toolcell";
+pub const PATROL_PAUSE: Duration = Duration::from_millis(100);
 /// What an installation consists of, where its prefix holds other things too.
 const PREFIX_PARTS: [&str; 4] = ["bin", "lib", "lib64", "pyvenv.cfg"];
 
@@ -85,11 +86,12 @@ impl Grants {
         })
     }
 
-    /// The view for `workspace`, a real path, as the host's files are now.
+    /// The view for `workspace`, a real path, as the host's files are now. A container has no `interpreter` of the
+    /// host's, and needs none of its system.
     pub fn snapshot(
         &self,
         tier: Tier,
-        interpreter: &InterpreterFolders,
+        interpreter: Option<&InterpreterFolders>,
         workspace: Option<&Path>,
         is_own: IsOwn,
     ) -> Result<Snapshot> {
@@ -111,11 +113,11 @@ impl Grants {
         let mut repositories = Repositories::new(is_own);
         if tier != Tier::None {
             let names = HOST_FILES.names.iter().filter(|_| tier == Tier::Landlock);
-            HOST_FILES.system.iter().chain(names).for_each(|path| builder.show(path));
+            HOST_FILES.system.iter().chain(names).filter(|_| interpreter.is_some()).for_each(|path| builder.show(path));
             for path in &self.hide {
                 builder.hide(path, workspace)?;
             }
-            let installation = installation(interpreter, &writable);
+            let installation = interpreter.map(|found| installation(found, &writable)).unwrap_or_default();
             for tree in writable.iter().filter(|tree| tree.is_dir()) {
                 // A script may have made it so, to hide the repositories in it.
                 tree.join(".").read_dir().blame(format_args!("cannot list {}", tree.display()))?;
@@ -133,7 +135,7 @@ impl Grants {
             // A script may have written these, so one that makes no sense must not stop later runs.
             repositories.protected.iter().for_each(|path| drop(builder.protect(path, &writable)));
             installation.iter().for_each(|path| builder.show(path));
-            for source in &interpreter.editable {
+            for source in interpreter.iter().flat_map(|found| &found.editable) {
                 repositories.consulted.push((source.clone(), Stamp::of(source)));
                 builder.show_source(source);
             }
@@ -157,7 +159,7 @@ impl Grants {
 }
 
 /// A view, and what tells whether it still fits the host's files.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Snapshot {
     pub view: Arc<View>,
     identities: Vec<(PathBuf, Option<Identity>)>,
@@ -165,10 +167,19 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
+    pub const OUTDATED: &str = "a file that scripts must not change or read, such as .git/config, was made or replaced";
+
     /// Whether a cell that was built from it still guards the right files. When the host replaces
     /// a file, as `git config` does, the cell's mount on it goes too.
     pub fn cells_are_current(&self) -> bool {
         self.identities.iter().all(|(path, identity)| Identity::of(path) == *identity)
+    }
+
+    /// Completes once that is no longer so.
+    pub async fn outdated(&self) {
+        while self.cells_are_current() {
+            tokio::time::sleep(PATROL_PAUSE).await;
+        }
     }
 
     /// Whether a new snapshot would find the same repositories.
@@ -184,6 +195,10 @@ impl Identity {
     fn of(path: &Path) -> Option<Self> {
         path.symlink_metadata().ok().map(|found| Identity(found.dev(), found.ino(), found.created().ok()))
     }
+}
+
+pub fn real_workspace(path: &Path) -> Result<PathBuf> {
+    path.canonicalize().blame(format_args!("workspace {}", path.display()))
 }
 
 pub fn holds_code(folder: &Path) -> Error {

@@ -247,8 +247,8 @@ impl Connection {
     ) -> Result<serde_json::Value> {
         self.grants = Grants::chosen(self.grants.engine.clone(), tools.as_deref(), built_ins.as_deref(), timeout)?;
         (self.source, self.approves) = (source, approvals == Some(true));
-        let (engine, version) = (&self.grants.engine, env!("CARGO_PKG_VERSION"));
-        Ok(json!({"version": version, "isolation": engine.policy.tier.name(), "python": engine.interpreter().version}))
+        let (facts, version) = (self.grants.engine.facts(), env!("CARGO_PKG_VERSION"));
+        Ok(json!({"version": version, "isolation": facts.isolation, "python": facts.python_version}))
     }
 
     fn describe(&self, Describe { tools, allow, session }: Describe) -> Result<impl Serialize + use<>> {

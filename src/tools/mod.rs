@@ -1,5 +1,6 @@
 //! Providers, and the grant that chooses among them.
 
+mod census;
 pub mod files;
 pub mod mcp;
 mod router;
@@ -10,6 +11,7 @@ use std::sync::{Arc, LazyLock};
 
 use globset::GlobSet;
 
+pub use self::census::Census;
 use self::mcp::{Offered, Servers};
 pub use self::router::Router;
 use crate::broker::{Allowlist, Tool, not_granted};

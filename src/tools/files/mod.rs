@@ -15,9 +15,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use serde_json::value::RawValue;
 
+use self::workspace::Staged;
 pub use self::workspace::Workspace;
 use super::router::{parse, reply};
 use crate::broker::Outcome;
+use crate::environment::Opened;
 
 /// The error is for the script's author, and names the file.
 type Result<T> = std::result::Result<T, String>;
@@ -78,7 +80,7 @@ fn read_file(workspace: &Workspace, Read { path, offset, limit }: Read) -> Outco
         is_image: bool,
     }
     let place = workspace.locate(&path)?;
-    let (file, file_size) = workspace.open(&place)?;
+    let Opened { content: file, size: file_size } = workspace.open(&place)?;
     let first = offset.unwrap_or(1).saturating_sub(1);
     let wanted = first..first.saturating_add(limit.unwrap_or(usize::MAX));
     // In one pass, so that a few lines of a huge file cost little memory.
@@ -127,10 +129,8 @@ struct Write {
 
 fn write_file(workspace: &Workspace, Write { path, content }: Write) -> Outcome {
     let place = workspace.locate(&path)?;
-    let _turn = workspace.turn_to_write();
-    let staged = workspace.stage(&place, content.as_bytes(), &place)?;
-    let dirs_created = staged.made_folders;
-    staged.commit()?;
+    let _turn = workspace.disk.writing().lock();
+    let dirs_created = Staged::commit_all(vec![workspace.stage(&place, content.as_bytes(), &place)?])?;
     let resolved = workspace.full_path(&place);
     reply(
         &json!({"bytes_written": content.len(), "dirs_created": dirs_created, "resolved_path": resolved, "files_modified": [resolved]}),

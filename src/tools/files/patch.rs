@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::v4a::{self, Change};
-use super::workspace::{Place, Workspace};
+use super::workspace::{Place, Staged, Workspace};
 use super::{Result, edit, reply};
 use crate::broker::Outcome;
 
@@ -50,7 +50,7 @@ struct Report {
 }
 
 pub fn patch(workspace: &Workspace, arguments: Arguments) -> Outcome {
-    let _turn = workspace.turn_to_write();
+    let _turn = workspace.disk.writing().lock();
     let edits: Box<dyn Iterator<Item = Result<Edit>>> = match (arguments.mode.as_deref(), &arguments) {
         (Some("patch"), Arguments { patch: Some(text), .. }) => {
             Box::new(v4a::parse(text)?.into_iter().map(|change| plan(workspace, change)))
@@ -87,7 +87,7 @@ pub fn patch(workspace: &Workspace, arguments: Arguments) -> Outcome {
             report.diff += &diff(&edit);
         }
     }
-    staged.into_iter().try_for_each(|file| file.commit())?;
+    Staged::commit_all(staged)?;
     removed.iter().try_for_each(|place| workspace.remove(place))?;
     report.diff = crate::util::shorten(&report.diff, MAX_DIFF_CHARACTERS);
     reply(&report)

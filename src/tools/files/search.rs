@@ -8,13 +8,14 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use grep_regex::{RegexMatcher, RegexMatcherBuilder};
 use grep_searcher::{BinaryDetection, Searcher, SearcherBuilder, Sink, SinkContext, SinkMatch};
 use ignore::overrides::{Override, OverrideBuilder};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::walk::Walk;
 use super::workspace::{Place, Workspace};
 use super::{Result, reply};
 use crate::broker::Outcome;
-use crate::util::open_regular;
+use crate::environment::{Later, Opened};
 
 /// Files are searched this many at a time, so that results past the page are only counted.
 const BATCH: usize = 1024;
@@ -62,7 +63,7 @@ struct Line {
 
 pub fn search_files(workspace: &Workspace, arguments: Arguments) -> Outcome {
     let start = workspace.locate(arguments.path.as_deref().unwrap_or("."))?;
-    let is_folder = match open_regular(&workspace.root, &start.relative) {
+    let is_folder = match workspace.disk.get(&start.relative)() {
         Err(error) if error.kind() != io::ErrorKind::IsADirectory => return Err(start.blame(error)),
         opened => opened.is_err(),
     };
@@ -163,7 +164,7 @@ impl Search<'_> {
     /// Relative to the workspace, unless the search was given an absolute path.
     fn show(&self, path: &Path) -> String {
         match self.start.given.starts_with('/') {
-            true => self.workspace.path.join(path).to_string_lossy().into_owned(),
+            true => self.workspace.path().join(path).to_string_lossy().into_owned(),
             false => path.to_string_lossy().into_owned(),
         }
     }
@@ -180,14 +181,14 @@ impl Search<'_> {
 
     /// Counts the results in each file, and keeps the first `keep` of each while memory allows.
     fn in_files(&self, paths: &[PathBuf], keep: usize) -> Result<Vec<Found>> {
-        let (next, bytes) = (AtomicUsize::new(0), AtomicUsize::new(0));
+        let asked: Vec<_> = paths.iter().map(|path| self.ask_for(path)).collect();
+        let (waiting, bytes) = (Mutex::new(asked.into_iter().enumerate()), AtomicUsize::new(0));
         let work = || {
             let (mut searcher, matcher) = (self.searcher(), self.matcher.clone());
-            let indices =
-                std::iter::repeat_with(|| next.fetch_add(1, Relaxed)).take_while(|&index| index < paths.len());
-            indices
-                .map(|index| (index, self.in_file(&mut searcher, matcher.as_ref(), &paths[index], 0..keep, &bytes)))
-                .collect::<Vec<_>>()
+            let search = |(index, file): (usize, _)| {
+                (index, self.in_file(&mut searcher, matcher.as_ref().zip(file), &paths[index], 0..keep, &bytes))
+            };
+            std::iter::from_fn(|| waiting.lock().next()).map(search).collect::<Vec<_>>()
         };
         let wanted = if self.matcher.is_some() { paths.len() / FILES_PER_THREAD } else { 0 };
         let threads =
@@ -203,26 +204,31 @@ impl Search<'_> {
         found.into_iter().map(|(_, found)| found).collect()
     }
 
+    fn ask_for(&self, path: &Path) -> Option<Later<'_, Opened<'_>>> {
+        self.matcher.is_some().then(|| self.workspace.disk.get(path))
+    }
+
     fn in_file_exactly(&self, path: &Path, wanted: Range<usize>) -> Result<Vec<Line>> {
         let bytes = AtomicUsize::new(0);
-        let found = self.in_file(&mut self.searcher(), self.matcher.as_ref(), path, wanted, &bytes)?;
+        let search = self.matcher.as_ref().zip(self.ask_for(path));
+        let found = self.in_file(&mut self.searcher(), search, path, wanted, &bytes)?;
         if bytes.into_inner() > self.workspace.message_bytes { Err(TOO_MUCH.into()) } else { Ok(found.lines) }
     }
 
     fn in_file(
         &self,
         searcher: &mut Searcher,
-        matcher: Option<&RegexMatcher>,
+        search: Option<(&RegexMatcher, Later<Opened>)>,
         path: &Path,
         keep: Range<usize>,
         bytes: &AtomicUsize,
     ) -> Result<Found> {
-        let Some(matcher) = matcher else { return Ok(Found { count: 1, lines: Vec::new() }) };
+        let Some((matcher, file)) = search else { return Ok(Found { count: 1, lines: Vec::new() }) };
         // It went away, or the user cannot read it.
-        let Ok((file, _)) = open_regular(&self.workspace.root, path) else { return Ok(Found::default()) };
+        let Ok(file) = file() else { return Ok(Found::default()) };
         let mut collector = Collector { search: self, keep, bytes, found: Found::default() };
         searcher
-            .search_file(matcher, &file, &mut collector)
+            .search_reader(matcher, file.content, &mut collector)
             .map_err(|error| format!("{}: {error}", self.show(path)))?;
         Ok(collector.found)
     }

@@ -3,11 +3,11 @@
 use std::path::{Component, Path};
 
 use bytes::Bytes;
-use rustix::fs::Mode;
 
+use super::workspace::Staged;
 use super::{CellAuthority, Workspace};
 use crate::error::Context;
-use crate::util::{mark_seen, read_regular, shorten};
+use crate::util::shorten;
 use crate::{Error, Result};
 
 const MAX_FILES: usize = 10_000;
@@ -38,15 +38,14 @@ pub async fn put(workspace: &Workspace, files: Files, is_throw_away: bool) -> Re
         return Ok(());
     }
     // A read-only profile keeps scripts from writing, and not the caller from filling a new folder.
+    let is_sealed = is_throw_away && !workspace.is_writable;
     let workspace = if is_throw_away { workspace.unsealed() } else { workspace.for_run() };
     let write = move || {
         let _authority = CellAuthority::assume()?;
-        let _turn = workspace.turn_to_write();
-        let mode = rustix::fs::fstat(&workspace.root).map(|found| Mode::from_raw_mode(found.st_mode));
-        let sealed = mode.ok().filter(|mode| is_throw_away && !mode.contains(Mode::WUSR));
-        let _ = sealed.map(|mode| rustix::fs::fchmod(&workspace.root, mode | Mode::WUSR));
+        let _turn = workspace.disk.writing().lock();
+        is_sealed.then(|| workspace.disk.set_writable(true));
         let written = write_all(&workspace, &files, is_throw_away);
-        let _ = sealed.map(|mode| rustix::fs::fchmod(&workspace.root, mode));
+        is_sealed.then(|| workspace.disk.set_writable(false));
         written
     };
     tokio::task::spawn_blocking(write).await.context("write the request's files")?.blame("files")
@@ -55,17 +54,14 @@ pub async fn put(workspace: &Workspace, files: Files, is_throw_away: bool) -> Re
 fn write_all(workspace: &Workspace, files: &Files, is_throw_away: bool) -> super::Result<()> {
     // Each staged file holds two descriptors.
     const AT_ONCE: usize = 64;
-    let places = files.iter().map(|(name, _)| workspace.locate(name)).collect::<super::Result<Vec<_>>>()?;
+    let locating: Vec<_> = files.iter().map(|(name, _)| workspace.locating(name)).collect();
+    let places = locating.into_iter().map(|locate| locate()).collect::<super::Result<Vec<_>>>()?;
     places.iter().try_for_each(|place| workspace.check_writable(place))?;
     for (places, files) in places.chunks(AT_ONCE).zip(files.chunks(AT_ONCE)) {
         let staged = places.iter().zip(files).map(|(place, (_, content))| workspace.stage(place, content, place));
-        for staged in staged.collect::<super::Result<Vec<_>>>()? {
-            if is_throw_away {
-                // So that it is not reported as the script's, unless the script changes it.
-                mark_seen(&staged.file.file, &workspace.root, &staged.place.relative);
-            }
-            staged.commit()?;
-        }
+        Staged::commit_all(staged.collect::<super::Result<_>>()?)?;
+        // So that they are not reported as the script's, unless the script changes them.
+        places.iter().filter(|_| is_throw_away).for_each(|place| workspace.disk.mark_seen(&place.relative));
     }
     Ok(())
 }
@@ -79,7 +75,7 @@ pub async fn get(workspace: &Workspace, names: Vec<String>, mut budget: usize) -
     let read = move || {
         let (_authority, mut files) = (CellAuthority::assume()?, Vec::new());
         for place in names.iter().filter_map(|name| workspace.locate(name).ok()) {
-            match read_regular(&workspace.root, &place.relative, budget) {
+            match workspace.disk.get(&place.relative)().and_then(|file| file.whole(budget)) {
                 Ok(content) => {
                     budget -= content.len();
                     files.push((place.given, content.into()));
@@ -90,7 +86,7 @@ pub async fn get(workspace: &Workspace, names: Vec<String>, mut budget: usize) -
                 Err(_) => {}
             }
         }
-        Ok(files)
+        workspace.disk.check().map(|()| files).map_err(|error| error.to_string())
     };
     tokio::task::spawn_blocking(read).await.context("read the files to fetch")?.map_err(Error::invalid)
 }

@@ -2,15 +2,14 @@
 //!
 //! `ignore`'s own walker goes by host paths, which a script could redirect while it runs.
 
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
-use rustix::fs::FileType;
 
 use super::workspace::Workspace;
-use crate::util::{list_beneath, read_regular};
+use crate::environment::{Kind, Later};
 
 const IGNORE_FILES: [&str; 2] = [".gitignore", ".ignore"];
 const MAX_IGNORE_BYTES: usize = 1 << 20;
@@ -21,11 +20,17 @@ struct Rules {
     outer: Option<Rc<Rules>>,
 }
 
+enum Step<'a> {
+    File,
+    /// Its listing is asked for as soon as it is found.
+    Folder(Later<'a, Vec<(OsString, Kind)>>, Option<Rc<Rules>>),
+}
+
 pub struct Walk<'a> {
     workspace: &'a Workspace,
     all_files: bool,
     /// What is still to come, last first.
-    waiting: Vec<(PathBuf, FileType, Option<Rc<Rules>>)>,
+    waiting: Vec<(PathBuf, Step<'a>)>,
 }
 
 impl<'a> Walk<'a> {
@@ -33,14 +38,16 @@ impl<'a> Walk<'a> {
         let mut walk = Walk { workspace, all_files, waiting: Vec::new() };
         let above: Vec<_> = start.ancestors().skip(1).collect();
         let rules = above.into_iter().rev().fold(None, |outer, folder| walk.rules_in(folder, outer));
-        walk.waiting.push((start.into(), if is_folder { FileType::Directory } else { FileType::RegularFile }, rules));
+        let step = if is_folder { Step::Folder(workspace.disk.list(start), rules) } else { Step::File };
+        walk.waiting.push((start.into(), step));
         walk
     }
 
     fn rules_in(&self, folder: &Path, outer: Option<Rc<Rules>>) -> Option<Rc<Rules>> {
-        let mut builder = GitignoreBuilder::new(self.workspace.path.join(folder));
-        for name in IGNORE_FILES.iter().filter(|_| !self.all_files) {
-            let bytes = read_regular(&self.workspace.root, &folder.join(name), MAX_IGNORE_BYTES).unwrap_or_default();
+        let mut builder = GitignoreBuilder::new(self.workspace.path().join(folder));
+        let names = IGNORE_FILES.iter().filter(|_| !self.all_files);
+        for file in names.map(|name| self.workspace.disk.get(&folder.join(name))).collect::<Vec<_>>() {
+            let bytes = file().and_then(|file| file.whole(MAX_IGNORE_BYTES)).unwrap_or_default();
             for line in String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').lines() {
                 // Like git, pass over a line that is no pattern.
                 let _ = builder.add_line(None, line);
@@ -52,8 +59,7 @@ impl<'a> Walk<'a> {
         }
     }
 
-    fn enter(&mut self, folder: &Path, mut rules: Option<Rc<Rules>>) {
-        let mut entries: Vec<_> = list_beneath(&self.workspace.root, folder).into_iter().flatten().collect();
+    fn enter(&mut self, folder: &Path, mut entries: Vec<(OsString, Kind)>, mut rules: Option<Rc<Rules>>) {
         if entries.iter().any(|(name, _)| IGNORE_FILES.iter().any(|known| name == known)) {
             rules = self.rules_in(folder, rules);
         }
@@ -63,18 +69,23 @@ impl<'a> Walk<'a> {
             let path = folder.join(&name);
             let is_ignored = || {
                 let (full, levels) = (
-                    self.workspace.path.join(&path),
+                    self.workspace.path().join(&path),
                     std::iter::successors(rules.as_deref(), |rules| rules.outer.as_deref()),
                 );
-                let verdict =
-                    levels.map(|rules| rules.own.matched(&full, kind.is_dir())).find(|verdict| !verdict.is_none());
+                let verdict = levels
+                    .map(|rules| rules.own.matched(&full, kind == Kind::Folder))
+                    .find(|verdict| !verdict.is_none());
                 verdict.is_some_and(|verdict| verdict.is_ignore())
             };
             let is_passed_over =
-                !self.all_files && (name.as_bytes().starts_with(b".") || rules.is_some() && is_ignored());
-            if !(is_passed_over || holds_keys && self.workspace.is_hidden(&path)) {
-                self.waiting.push((path, kind, rules.clone()));
-            }
+                !self.all_files && (name.as_encoded_bytes().starts_with(b".") || rules.is_some() && is_ignored());
+            let step = match kind {
+                _ if is_passed_over || holds_keys && self.workspace.is_hidden(&path) => continue,
+                Kind::File => Step::File,
+                Kind::Folder => Step::Folder(self.workspace.disk.list(&path), rules.clone()),
+                Kind::Other => continue,
+            };
+            self.waiting.push((path, step));
         }
     }
 }
@@ -85,9 +96,8 @@ impl Iterator for Walk<'_> {
     fn next(&mut self) -> Option<PathBuf> {
         while self.workspace.check_open().is_ok() {
             match self.waiting.pop()? {
-                (path, FileType::RegularFile, _) => return Some(path),
-                (path, FileType::Directory, rules) => self.enter(&path, rules),
-                _ => {}
+                (path, Step::File) => return Some(path),
+                (path, Step::Folder(entries, rules)) => self.enter(&path, entries().unwrap_or_default(), rules),
             }
         }
         None

@@ -3,37 +3,26 @@
 //! The script can rearrange it at any moment. So a path is first resolved to one with no link in
 //! it, that one is checked against the cell's view, and it is then opened with links forbidden.
 
-use std::ffi::OsString;
 use std::fmt::Display;
-use std::fs::File;
 use std::io;
-use std::os::fd::OwnedFd;
-use std::os::unix::ffi::OsStringExt;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use parking_lot::{Mutex, MutexGuard};
-use rustix::fs::{AtFlags, Mode, OFlags};
 use toolcell_keeper::{Access, View};
 
 use super::Result;
+use crate::environment::{Disk, Draft, Later, Opened};
 use crate::sandbox::Profile;
-use crate::util::{StagedFile, open_beneath, open_regular, read_regular, shorten};
+use crate::util::shorten;
 
 const MAX_LINKS: usize = 40;
 const MAX_PATH_BYTES: usize = 4096;
 
-/// Edits are read, changed and written back, so two at once could lose one. Runs may share a workspace.
-static WRITING: Mutex<()> = Mutex::new(());
-
 pub struct Workspace {
-    pub root: Arc<OwnedFd>,
-    /// As the script sees it.
-    pub path: PathBuf,
+    pub disk: Arc<dyn Disk>,
     view: Arc<View>,
-    is_writable: bool,
+    pub(super) is_writable: bool,
     file_bytes: u64,
     pub(super) message_bytes: usize,
     is_closed: AtomicBool,
@@ -55,22 +44,35 @@ impl Place {
 
 /// A file's new content, written but not yet in its place.
 pub(super) struct Staged {
-    pub file: StagedFile,
-    pub place: Place,
-    pub made_folders: bool,
+    draft: Box<dyn Draft>,
+    place: Place,
 }
 
 impl Staged {
-    pub fn commit(self) -> Result<()> {
-        self.file.commit(self.place.relative.file_name().unwrap_or_default()).map_err(|error| self.place.blame(error))
+    /// Puts none in its place unless all are written. Says whether folders were made.
+    pub fn commit_all(files: Vec<Staged>) -> Result<bool> {
+        let checks: Vec<_> = files.iter().filter(|_| files.len() > 1).map(|file| file.draft.check()).collect();
+        files.iter().zip(checks).try_for_each(|(file, check)| check().map_err(|error| file.place.blame(error)))?;
+        let commits: Vec<_> = files.into_iter().map(|file| (file.draft.commit(), file.place)).collect();
+        commits
+            .into_iter()
+            .try_fold(false, |made, (commit, place)| Ok(made | commit().map_err(|error| place.blame(error))?))
     }
 }
 
+/// What has been asked ahead about the links on a path.
+type Asked<'a> = Vec<(PathBuf, Later<'a, Option<PathBuf>>)>;
+
 impl Workspace {
-    pub fn new(root: OwnedFd, path: PathBuf, view: Arc<View>, profile: &Profile) -> Self {
+    pub fn new(disk: Arc<dyn Disk>, view: Arc<View>, profile: &Profile) -> Self {
         let is_writable = profile.files.workspace == crate::sandbox::WorkspaceAccess::ReadWrite;
         let (file_bytes, message_bytes) = (profile.limits.file_mb << 20, profile.limits.message_bytes());
-        Workspace { root: Arc::new(root), path, view, is_writable, file_bytes, message_bytes, is_closed: false.into() }
+        Workspace { disk, view, is_writable, file_bytes, message_bytes, is_closed: false.into() }
+    }
+
+    /// As the script sees it.
+    pub fn path(&self) -> &Path {
+        self.disk.root()
     }
 
     /// The same folder, for one run to `close`.
@@ -79,8 +81,7 @@ impl Workspace {
     }
 
     pub fn seen_through(&self, view: Arc<View>) -> Self {
-        let (root, path) = (self.root.clone(), self.path.clone());
-        Workspace { root, path, view, is_closed: false.into(), ..*self }
+        Workspace { disk: self.disk.clone(), view, is_closed: false.into(), ..*self }
     }
 
     /// The same folder, for the caller to fill whatever the profile lets scripts do there.
@@ -94,59 +95,71 @@ impl Workspace {
     }
 
     pub(super) fn check_open(&self) -> Result<()> {
+        self.disk.check().map_err(|error| error.to_string())?;
         if self.is_closed.load(Relaxed) { Err("the run has ended".into()) } else { Ok(()) }
     }
 
-    pub(super) fn turn_to_write(&self) -> MutexGuard<'static, ()> {
-        WRITING.lock()
-    }
-
     pub(super) fn full_path(&self, place: &Place) -> String {
-        self.path.join(&place.relative).to_string_lossy().into_owned()
+        self.path().join(&place.relative).to_string_lossy().into_owned()
     }
 
     pub(super) fn is_hidden(&self, relative: &Path) -> bool {
-        self.view.access(&self.path.join(relative)) == Some(Access::Hidden)
+        self.view.access(&self.path().join(relative)) == Some(Access::Hidden)
     }
 
     pub(super) fn holds_hidden(&self, folder: &Path) -> bool {
-        let folder = self.path.join(folder);
+        let folder = self.path().join(folder);
         self.view.entries.iter().any(|(path, access)| *access == Access::Hidden && path.starts_with(&folder))
     }
 
     pub(super) fn locate(&self, given: &str) -> Result<Place> {
-        if given.len() > MAX_PATH_BYTES {
-            return Err(format!("{}: the path is longer than {MAX_PATH_BYTES} bytes", shorten(given, 80)));
-        }
-        let (mut place, mut links) = (Place { relative: PathBuf::new(), given: given.into() }, 0);
-        match self.follow(Path::new(given), &mut place.relative, &mut links) {
-            Err(error) => Err(place.blame(error)),
-            Ok(()) if self.is_hidden(&place.relative) => {
-                Err(place.blame("it holds keys, and is not readable from a script"))
+        self.locating(given)()
+    }
+
+    /// Asks at once about each part of the path, as if none were a link.
+    pub(super) fn locating<'a>(&'a self, given: &'a str) -> impl FnOnce() -> Result<Place> + 'a {
+        let (path, is_too_long) = (Path::new(given), given.len() > MAX_PATH_BYTES);
+        let inside: PathBuf = path.strip_prefix(self.path()).unwrap_or(path).components().collect();
+        let inside = inside.strip_prefix(".").unwrap_or(&inside);
+        let is_plain = !is_too_long && inside.components().all(|part| matches!(part, Component::Normal(_)));
+        let parts = inside.ancestors().filter(|part| is_plain && part.file_name().is_some());
+        let mut asked: Asked = parts.map(|part| (part.into(), self.disk.link(part))).collect();
+        move || {
+            if is_too_long {
+                return Err(format!("{}: the path is longer than {MAX_PATH_BYTES} bytes", shorten(given, 80)));
             }
-            Ok(()) => Ok(place),
+            let (mut place, mut links) = (Place { relative: PathBuf::new(), given: given.into() }, 0);
+            match self.follow(path, &mut place.relative, &mut links, &mut asked) {
+                Err(error) => Err(place.blame(error)),
+                Ok(()) if self.is_hidden(&place.relative) => {
+                    Err(place.blame("it holds keys, and is not readable from a script"))
+                }
+                Ok(()) => Ok(place),
+            }
         }
     }
 
-    fn follow(&self, mut path: &Path, found: &mut PathBuf, links: &mut usize) -> io::Result<()> {
-        let outside = || io::Error::other(format!("it is outside the workspace, {}", self.path.display()));
+    fn follow(&self, mut path: &Path, found: &mut PathBuf, links: &mut usize, asked: &mut Asked) -> io::Result<()> {
+        let outside = || io::Error::other(format!("it is outside the workspace, {}", self.path().display()));
         if path.is_absolute() {
-            path = path.strip_prefix(&self.path).map_err(|_| outside())?;
+            path = path.strip_prefix(self.path()).map_err(|_| outside())?;
             found.clear();
         }
         for part in path.components() {
             match part {
                 Component::ParentDir => found.pop().then_some(()).ok_or_else(outside)?,
                 Component::Normal(name) => {
-                    let folder = open_beneath(&self.root, found, OFlags::DIRECTORY);
-                    match folder.and_then(|folder| Ok(rustix::fs::readlinkat(folder, name, Vec::new())?)) {
-                        Ok(_) if *links == MAX_LINKS => return Err(rustix::io::Errno::LOOP.into()),
-                        Ok(target) => {
-                            *links += 1;
-                            self.follow(Path::new(&OsString::from_vec(target.into_bytes())), found, links)?;
-                        }
-                        Err(_) => found.push(name),
+                    found.push(name);
+                    let early = asked.pop_if(|(path, _)| path == found);
+                    let Some(target) = early.map_or_else(|| self.disk.link(found)(), |(_, link)| link())? else {
+                        continue;
+                    };
+                    if *links == MAX_LINKS {
+                        return Err(io::Error::from_raw_os_error(libc::ELOOP));
                     }
+                    *links += 1;
+                    found.pop();
+                    self.follow(&target, found, links, asked)?;
                 }
                 _ => {}
             }
@@ -154,23 +167,21 @@ impl Workspace {
         Ok(())
     }
 
-    /// A regular file, with its size.
-    pub(super) fn open(&self, place: &Place) -> Result<(File, u64)> {
-        let (file, found) = open_regular(&self.root, &place.relative).map_err(|error| place.blame(error))?;
-        Ok((file, found.len()))
+    pub(super) fn open(&self, place: &Place) -> Result<Opened<'_>> {
+        self.disk.get(&place.relative)().map_err(|error| place.blame(error))
     }
 
     pub(super) fn read(&self, place: &Place) -> Result<Vec<u8>> {
-        read_regular(&self.root, &place.relative, self.message_bytes).map_err(|error| place.blame(error))
+        self.open(place)?.whole(self.message_bytes).map_err(|error| place.blame(error))
     }
 
     pub(super) fn exists(&self, place: &Place) -> bool {
-        !open_regular(&self.root, &place.relative).is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
+        !self.disk.get(&place.relative)().is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
     }
 
     pub(super) fn check_writable(&self, place: &Place) -> Result<()> {
         self.check_open()?;
-        let full = self.path.join(&place.relative);
+        let full = self.path().join(&place.relative);
         if !self.is_writable {
             Err(place.blame("the profile makes the workspace read-only"))
         } else if matches!(self.view.access(&full), Some(Access::Read | Access::Hidden))
@@ -190,39 +201,9 @@ impl Workspace {
         } else if content.len() as u64 > self.file_bytes {
             return Err(place.blame("it would be larger than a file may be (file_mb in the profile)"));
         }
-        let stage = || {
-            // Renaming over a file would otherwise ignore that it is read-only.
-            let before = match open_regular(&self.root, &like.relative) {
-                Ok((_, found)) => open_beneath(&self.root, &like.relative, OFlags::WRONLY).map(|_| Some(found))?,
-                Err(error) if error.kind() == io::ErrorKind::NotFound => None,
-                Err(error) => return Err(error),
-            };
-            let (folder, made_folders) = self.make_folders(place.relative.parent().unwrap_or(Path::new("")))?;
-            let file =
-                StagedFile::new(folder, Mode::from_raw_mode(if before.is_some() { 0o600 } else { 0o666 }), content)?;
-            if let Some(before) = before {
-                // Only a group that the user is in can be kept.
-                let _ = std::os::unix::fs::fchown(&file.file, None, Some(before.gid()));
-                file.file.set_permissions(before.permissions())?;
-            }
-            Ok(Staged { file, place: place.clone(), made_folders })
-        };
-        stage().map_err(|error| place.blame(error))
-    }
-
-    fn make_folders(&self, path: &Path) -> io::Result<(OwnedFd, bool)> {
-        match (open_beneath(&self.root, path, OFlags::DIRECTORY), path.parent().zip(path.file_name())) {
-            (Err(error), Some((parent, name))) if error.kind() == io::ErrorKind::NotFound => {
-                let (parent, _) = self.make_folders(parent)?;
-                match rustix::fs::mkdirat(&parent, name, Mode::from_raw_mode(0o777)) {
-                    Ok(()) | Err(rustix::io::Errno::EXIST) => {
-                        Ok((open_beneath(parent, Path::new(name), OFlags::DIRECTORY)?, true))
-                    }
-                    Err(error) => Err(error.into()),
-                }
-            }
-            (opened, _) => Ok((opened?, false)),
-        }
+        let mut draft = self.disk.put(&place.relative, &like.relative).map_err(|error| place.blame(error))?;
+        draft.write_all(content).map_err(|error| place.blame(error))?;
+        Ok(Staged { draft, place: place.clone() })
     }
 
     /// The entry that `given` names. Unlike `locate`, it does not follow a link in the last part.
@@ -237,10 +218,6 @@ impl Workspace {
 
     pub(super) fn remove(&self, place: &Place) -> Result<()> {
         self.check_writable(place)?;
-        let folder = open_beneath(&self.root, place.relative.parent().unwrap_or(Path::new("")), OFlags::DIRECTORY);
-        let remove = |folder| {
-            Ok(rustix::fs::unlinkat(folder, place.relative.file_name().unwrap_or_default(), AtFlags::empty())?)
-        };
-        folder.and_then(remove).map_err(|error| place.blame(error))
+        self.disk.remove(&place.relative)().map_err(|error| place.blame(error))
     }
 }

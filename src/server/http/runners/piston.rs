@@ -85,7 +85,7 @@ struct Stage {
 
 impl Runtime {
     fn of(app: &App) -> Self {
-        let version = app.engine.interpreter().version.clone();
+        let version = app.engine.facts().python_version;
         let minor = format!("python{}", version.splitn(3, '.').take(2).collect::<Vec<_>>().join("."));
         Runtime { language: "python", version, aliases: vec!["py".into(), "py3".into(), "python3".into(), minor] }
     }

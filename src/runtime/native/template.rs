@@ -15,6 +15,7 @@ use super::interpreter::{BOOT, Interpreter, folder_variables};
 use super::startup::{last_words, output_pipe};
 use crate::error::Context;
 use crate::rpc::wakeups::pollable;
+use crate::runtime::orders::{HEAVY_MODULES, LIGHT_MODULES};
 use crate::sandbox::Policy;
 use crate::stub::Stub;
 use crate::util::memory_file;
@@ -22,18 +23,11 @@ use crate::{Error, Result};
 
 const KEEPER_LIBRARY: &[u8] = include_bytes!(env!("TOOLCELL_KEEPER_LIBRARY"));
 
-/// What every template imports.
-const LIGHT_MODULES: &str = "__future__ _toolcell_session _toolcell_tools base64 collections contextlib csv dataclasses datetime functools glob \
-                             itertools json math pathlib random re shlex string textwrap time traceback typing";
-/// These bring shared libraries, which make each fork a fifth slower. So a template has them only
-/// once a script has asked for one.
-const HEAVY_MODULES: &str =
-    "_toolcell_aio asyncio concurrent.futures.thread decimal hashlib shutil statistics subprocess tempfile";
-
 /// Dropping it ends the template. Its cells live on.
 pub struct Template {
     socket: UnixStream,
     tier: Tier,
+    /// Whether it has the heavy modules, which it gets only once a script has asked for one.
     is_full: bool,
     /// Bytecode for the stubs that are still in use, which spares each cell compiling its own.
     compiled_stubs: Mutex<Vec<(Weak<Stub>, Bytes)>>,

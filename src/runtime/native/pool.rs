@@ -1,23 +1,28 @@
 //! Keeps cells ready for the workspaces that were used last.
 
 use std::collections::VecDeque;
+use std::io;
 use std::ops::{Deref, DerefMut};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tokio::task::JoinHandle;
+use toolcell_keeper::wire::Order;
 
-use super::{Cell, Factory, Mode, Offer};
+use super::{Factory, Offer, Waiting};
 use crate::Result;
+use crate::broker::Broker;
 use crate::error::Context;
+use crate::runtime::{self, Cell, Channels, Mode, Script};
 use crate::sandbox::Snapshot;
-use crate::util::RESULT_HEAD_START;
+use crate::stub::Stub;
+use crate::util::{BoxFuture, RESULT_HEAD_START};
 
 const MAX_POOLS: usize = 8;
 const MAX_DEPTH: usize = 16;
 
-type Building = JoinHandle<Result<Box<Cell>>>;
+type Building = JoinHandle<Result<Box<Waiting>>>;
 
 pub(super) struct Pools {
     pub factory: Arc<Factory>,
@@ -142,7 +147,7 @@ impl Pools {
     }
 
     fn build(&self, pool: &Pool, will_wait: bool) -> Building {
-        let building = Cell::build(self.factory.clone(), pool.snapshot.clone(), pool.workspace.clone(), will_wait);
+        let building = Waiting::build(self.factory.clone(), pool.snapshot.clone(), pool.workspace.clone(), will_wait);
         self.factory.tasks.spawn(async { building.await.map(Box::new) })
     }
 
@@ -153,28 +158,52 @@ impl Pools {
 
 /// A cell that was taken for a run. Dropping it ends the cell and refills its pool.
 pub struct Lease {
-    cell: Option<Box<Cell>>,
+    cell: Option<Box<Waiting>>,
     pools: Arc<Pools>,
     workspace: Option<PathBuf>,
 }
 
 impl Lease {
     /// For a session, which outlasts the lease.
-    pub fn keep(mut self) -> Cell {
+    pub fn keep(mut self) -> Waiting {
         *self.cell.take().expect("only this and `drop` take it")
     }
 }
 
-impl Deref for Lease {
-    type Target = Cell;
+impl runtime::Lease for Lease {
+    fn cell(&self) -> &dyn Cell {
+        &self.enclosure
+    }
 
-    fn deref(&self) -> &Cell {
+    fn lower_memory(&self, bytes: u64) -> BoxFuture<'_, Result<()>> {
+        Box::pin(self.enclosure.keeper.ask(Order::LowerMemory(bytes)))
+    }
+
+    fn begin<'a>(
+        &'a mut self,
+        script: &'a Script,
+        stub: &'a Stub,
+        broker: Arc<Broker>,
+    ) -> BoxFuture<'a, io::Result<()>> {
+        Box::pin(Waiting::begin(self, script, stub, broker))
+    }
+
+    fn channels(&mut self) -> (&dyn Cell, Channels<'_>) {
+        let Waiting { enclosure, ends, .. } = &mut **self;
+        (enclosure, ends.channels(&*enclosure.keeper))
+    }
+}
+
+impl Deref for Lease {
+    type Target = Waiting;
+
+    fn deref(&self) -> &Waiting {
         self.cell.as_ref().expect("it is there while the lease is")
     }
 }
 
 impl DerefMut for Lease {
-    fn deref_mut(&mut self) -> &mut Cell {
+    fn deref_mut(&mut self) -> &mut Waiting {
         self.cell.as_mut().expect("it is there while the lease is")
     }
 }

@@ -14,31 +14,17 @@ use tokio::io::AsyncWriteExt;
 use toolcell_keeper::private;
 
 use crate::error::Context;
+use crate::runtime::orders::{CLIENT_MODULES, RUNNER_MODULES, modules};
+use crate::runtime::variables::{self, Variables};
 use crate::sandbox::{InterpreterFolders, Policy};
 use crate::util::Stamp;
 use crate::{Error, Result};
 
-macro_rules! modules {
-    ($($name:literal),*) => { [$(($name, include_str!(concat!("../../runtime-stubs/", $name, ".py")))),*] };
-}
-
-pub const BOOT: &str = include_str!("../../runtime-stubs/_toolcell_boot.py");
-const PROBE: &str = include_str!("../../runtime-stubs/_toolcell_probe.py");
-/// What `hermes_tools` imports. A script's own subprocesses need these as files.
-pub const CLIENT_MODULES: [(&str, &str); 4] =
-    modules!("_toolcell_aio", "_toolcell_channel", "_toolcell_lookup", "_toolcell_tools");
-const RUNNER_MODULES: [(&str, &str); 6] = modules!(
-    "_toolcell_outcome",
-    "_toolcell_runner",
-    "_toolcell_session",
-    "_toolcell_site",
-    "_toolcell_template",
-    "_toolcell_warm"
-);
+pub const BOOT: &str = include_str!("../../../runtime-stubs/_toolcell_boot.py");
+const PROBE: &str = include_str!("../../../runtime-stubs/_toolcell_probe.py");
+const TEMPLATE_MODULES: [(&str, &str); 2] = modules!("": "_toolcell_site", "_toolcell_template");
 
 const PROBE_PATIENCE: Duration = Duration::from_secs(60);
-
-pub type Environment = BTreeMap<OsString, OsString>;
 
 #[derive(Serialize, Deserialize)]
 pub struct Interpreter {
@@ -92,24 +78,14 @@ impl Interpreter {
     }
 
     /// The variables that are the same in every cell. The profile's come last, and win.
-    pub(super) fn environment(&self, policy: &Policy) -> Environment {
+    pub(super) fn environment(&self, policy: &Policy) -> Variables {
         let mut path = self.folders.executable.parent().unwrap_or(Path::new("/usr/bin")).as_os_str().to_owned();
         path.push(":/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin");
-        let fixed = [
-            ("LANG", "C.UTF-8"),
-            ("LOGNAME", policy.user_name()),
-            ("MPLBACKEND", "Agg"),
-            // A thread and a buffer for each core would use up a cell's limits on a large machine.
-            ("OMP_NUM_THREADS", "1"),
-            ("OPENBLAS_NUM_THREADS", "1"),
-            ("PYTHONDONTWRITEBYTECODE", "1"),
-            ("PYTHONUTF8", "1"),
-            ("USER", policy.user_name()),
-        ];
-        let mut environment: Environment = fixed.into_iter().map(|(name, value)| (name.into(), value.into())).collect();
+        let mut environment = variables::usual();
+        environment.extend(["LOGNAME", "USER"].map(|name| (name.into(), policy.user_name().into())));
         environment.insert("PATH".into(), path);
         environment.extend(self.user_base.clone().map(|base| ("PYTHONUSERBASE".into(), base.into())));
-        environment.extend(profile_variables(policy));
+        environment.extend(variables::of_profile(policy));
         environment.remove(std::ffi::OsStr::new("PYTHONPATH"));
         environment
     }
@@ -123,16 +99,8 @@ impl Interpreter {
     }
 }
 
-pub(super) fn profile_variables(policy: &Policy) -> Environment {
-    let variables = policy.profile.process.env.iter().filter_map(|entry| match entry.split_once('=') {
-        Some((name, value)) => Some((name.into(), value.into())),
-        None => Some((entry.into(), std::env::var_os(entry)?)),
-    });
-    variables.collect()
-}
-
 /// The variables that name a private folder's parts.
-pub(super) fn folder_variables(private: &Path, temporary: PathBuf) -> Environment {
+pub(super) fn folder_variables(private: &Path, temporary: PathBuf) -> Variables {
     let folders =
         [("HOME", private.join(private::HOME)), ("TMPDIR", temporary), ("TOOLCELL_OUT", private.join(private::OUT))];
     folders.into_iter().map(|(name, path)| (name.into(), path.into())).collect()
@@ -146,7 +114,8 @@ async fn probe(program: &Path) -> std::result::Result<Interpreter, Box<dyn std::
     let mut command = tokio::process::Command::new(program);
     command.args(["-I", "-S", "-B", "-c", PROBE]).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut child = command.kill_on_drop(true).spawn()?;
-    let sources = serde_json::to_vec(&CLIENT_MODULES.into_iter().chain(RUNNER_MODULES).collect::<BTreeMap<_, _>>())?;
+    let modules: BTreeMap<_, _> = CLIENT_MODULES.into_iter().chain(RUNNER_MODULES).chain(TEMPLATE_MODULES).collect();
+    let sources = serde_json::to_vec(&modules)?;
     let mut stdin = child.stdin.take().expect("it is piped");
     // If it stops reading, its own error says more than a broken pipe does.
     let feed = async move { drop(stdin.write_all(&sources).await) };
@@ -179,7 +148,7 @@ fn cache_file(program: &Path, state_dir: &Path) -> Option<PathBuf> {
     std::fs::File::open(program).ok()?.read_exact(&mut magic).ok()?;
     let is_python = program.canonicalize().ok()?.file_name()?.as_encoded_bytes().starts_with(b"python");
     let mut key = DefaultHasher::new();
-    (program, env!("CARGO_PKG_VERSION"), PROBE, CLIENT_MODULES, RUNNER_MODULES).hash(&mut key);
+    (program, env!("CARGO_PKG_VERSION"), PROBE, CLIENT_MODULES, RUNNER_MODULES, TEMPLATE_MODULES).hash(&mut key);
     (std::env::var_os("HOME"), std::env::var_os("PYTHONUSERBASE")).hash(&mut key);
     (magic == *b"\x7fELF" && is_python).then(|| state_dir.join(format!("interpreters/{:016x}", key.finish())))
 }

@@ -1,10 +1,17 @@
-//! A place where commands run. Shell state and background processes are built on this, once for every place.
+//! A place where commands run and files lie. Shell state, background processes and the file tools are built on this,
+//! once for every place.
+
+pub mod backends;
+mod disk;
+mod host_disk;
 
 use std::ffi::OsString;
 
 use tokio::io::AsyncWrite;
 use tokio_util::sync::CancellationToken;
 
+pub use self::disk::{Disk, Draft, Kind, Later, Opened};
+pub use self::host_disk::HostDisk;
 use crate::Result;
 use crate::util::BoxFuture;
 

@@ -5,15 +5,16 @@ use std::path::Path;
 use std::sync::Arc;
 
 use tokio_util::task::TaskTracker;
-use toolcell_keeper::{Listener, PROXY_ADDRESS, Plan, Program, Tier, View, private};
+use toolcell_keeper::{Listener, Plan, Program, Tier, View, private};
 
-use super::commands::GIT_CONFIG;
-use super::interpreter::{self, BOOT, CLIENT_MODULES, Interpreter};
-use super::marshal::Marshal;
+use super::Enclosure;
+use super::interpreter::{self, BOOT, Interpreter};
 use super::template::Template;
-use super::{Enclosure, Mode, Settings};
 use crate::Result;
 use crate::rpc::Transport;
+use crate::runtime::orders::{CLIENT_MODULES, Setup};
+use crate::runtime::variables::{self, GIT_CONFIG, Variables};
+use crate::runtime::{Mode, Settings};
 use crate::sandbox::Policy;
 
 /// All that goes into building a cell. It is replaced whole when the interpreter's packages change.
@@ -69,48 +70,23 @@ impl Factory {
         Ok(plan)
     }
 
-    pub fn private_variables(&self, private: &Path, view: &View) -> interpreter::Environment {
+    pub fn private_variables(&self, private: &Path, view: &View) -> Variables {
         let has_own_tmp = self.policy.tier == Tier::Namespaces && view.access(Path::new("/tmp")).is_none();
         let mut variables = interpreter::folder_variables(
             private,
             if has_own_tmp { "/tmp".into() } else { private.join(private::TMP) },
         );
         if self.policy.has_proxy() {
-            let (proxy, direct) =
-                (format!("http://{PROXY_ADDRESS}"), self.policy.profile.network.allow.own_loopback().join(","));
-            for (name, value) in [("http_proxy", &proxy), ("https_proxy", &proxy), ("no_proxy", &direct)] {
-                variables.extend([name.into(), name.to_uppercase()].map(|name: String| (name.into(), value.into())));
-            }
-            variables.insert("NODE_USE_ENV_PROXY".into(), "1".into());
+            variables.extend(variables::for_proxy(&self.policy));
         }
-        variables.extend(interpreter::profile_variables(&self.policy));
+        variables.extend(variables::of_profile(&self.policy));
         variables
     }
 
     pub fn setup_message(&self, cell: &Enclosure, token: &str, will_wait: bool) -> Vec<u8> {
         let expects_calls = self.settings.transport != Transport::File
             && self.template.as_ref().is_some_and(Template::has_compiled_a_stub);
-        let mut variables = self.private_variables(&cell.private_path, &cell.view);
-        let named = variables.remove(OsStr::new("PYTHONPATH"));
-        let named: Vec<_> = named.iter().flat_map(std::env::split_paths).collect();
-        let for_children =
-            std::env::join_paths([&cell.private_path.join(private::LIB)].into_iter().chain(&named)).unwrap_or_default();
-        variables.extend([
-            ("PYTHONPATH".into(), for_children),
-            ("TOOLCELL_RPC".into(), cell.address.clone()),
-            ("TOOLCELL_RPC_TOKEN".into(), token.into()),
-        ]);
-        Marshal::message(vec![
-            Marshal::text(&cell.private_path),
-            Marshal::Tuple([&cell.workspace.path].into_iter().chain(&named).map(Marshal::text).collect()),
-            Marshal::Tuple(
-                variables
-                    .iter()
-                    .map(|(name, value)| Marshal::Tuple(vec![Marshal::text(name), Marshal::text(value)]))
-                    .collect(),
-            ),
-            Marshal::Bool(will_wait),
-            Marshal::Bool(expects_calls),
-        ])
+        let variables = self.private_variables(&cell.private.path, &cell.view);
+        Setup { premises: &cell.premises, variables, address: &cell.address, token, will_wait, expects_calls }.message()
     }
 }

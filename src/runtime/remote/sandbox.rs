@@ -1,0 +1,132 @@
+//! Has a `toolcell` on the far side confine the shell, on a machine that confines nothing by itself.
+
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
+use std::path::{Path, PathBuf};
+
+use serde_json::json;
+use tokio::io::AsyncWriteExt;
+
+use super::Site;
+use super::boot::{MARK, Way, quote, quote_path};
+use crate::error::Context;
+use crate::sandbox::{Limits, Tier};
+use crate::tools::Census;
+use crate::{Error, Result};
+
+const OWN_BINARY: &str = "/proc/self/exe";
+/// For the far keeper, whose own limits are the profile's. It ends one interpreter, where these end the place.
+const SPARE_MEMORY_MB: u64 = 128;
+const SPARE_PROCESSES: u64 = 16;
+
+impl Site {
+    pub(super) async fn enter_sandbox(&self, way: &mut Way, tier: Tier, workspace: Option<&Path>) -> Result<()> {
+        find_or_copy(way).await?;
+        let (files, profile) = (&self.policy.profile.files, self.far_profile()?);
+        let mut script = format!("{{\np=\"$d/{}.toml\"\n[ -e \"$p\" ] || {{ printf %s ", digest(&profile)).into_bytes();
+        script.extend(quote(profile));
+        script.extend(b" >\"$p.$$\" && mv \"$p.$$\" \"$p\"; } || exit\n");
+        script.extend(format!("exec \"$t\" run --for-keeper --profile \"$p\" --isolation {}", tier.name()).bytes());
+        // Its cell has terminals only then. The profile lets nothing there call the tool.
+        script.extend(self.policy.profile.terminal.is_granted.then_some(b" --tools terminal").into_iter().flatten());
+        let hidden = in_either_home(&files.hide);
+        let options = [("read", &files.read), ("write", &files.write), ("hide", &hidden)];
+        let options = options.into_iter().flat_map(|(name, paths)| paths.iter().map(move |path| (name, &**path)));
+        let single = [("workspace", workspace), ("python", self.settings.python.as_deref())];
+        for (name, path) in options.chain(single.into_iter().filter_map(|(name, path)| Some((name, path?)))) {
+            script.extend([format!(" --{name}=").as_bytes(), &quote_path(path)].concat());
+        }
+        let become_shell = format!(
+            "import os, sys; os.environ['TOOLCELL_PYTHON'] = sys.executable; print('{MARK}'); os.execv('/bin/sh', ['sh'])"
+        );
+        script.extend([b" -c ", &quote(become_shell)[..], b"\n}\n"].concat());
+        if way.say(&script).await.is_some() {
+            return Ok(());
+        }
+        let said = way.last_words().await;
+        match said.rsplit_once(&format!("\n  {}: ", tier.name())) {
+            Some((_, reason)) => Err(Error::unavailable(reason)),
+            None => Err(Error::invalid(format_args!(
+                "in {}: {}",
+                self.backend.name(),
+                said.trim_start_matches("toolcell: ")
+            ))),
+        }
+    }
+
+    fn far_profile(&self) -> Result<String> {
+        let profile = &self.policy.profile;
+        let limits = Limits {
+            timeout_seconds: Limits::LONGEST_TIMEOUT_SECONDS,
+            memory_mb: profile.limits.memory_mb + SPARE_MEMORY_MB,
+            processes: profile.limits.processes + SPARE_PROCESSES,
+            tool_calls: i64::MAX as u64,
+            ..profile.limits
+        };
+        let protected: Vec<_> =
+            in_either_home(&profile.files.protect).iter().map(|path| path.to_string_lossy().into_owned()).collect();
+        let far = json!({
+            "tools": {"allow": [Census::NAME]},
+            "files": {"workspace": profile.files.workspace, "protect": protected},
+            "network": {"allow": profile.network.allow.0.iter().map(|host| &host.text).collect::<Vec<_>>()},
+            "limits": limits,
+        });
+        toml::to_string(&far).context("write the far side's profile")
+    }
+}
+
+/// A profile's `~` was taken for this machine's home folder, and may have meant the far side's.
+fn in_either_home(paths: &[PathBuf]) -> Vec<PathBuf> {
+    let home = std::env::home_dir();
+    let far = paths.iter().filter_map(|path| Some(Path::new("~").join(path.strip_prefix(home.as_ref()?).ok()?)));
+    paths.iter().cloned().chain(far).collect()
+}
+
+/// Sets the shell's `t` to a binary of this version, and its `d` to a folder in the state folder, which no cell can write to.
+async fn find_or_copy(way: &mut Way) -> Result<()> {
+    let found = std::fs::metadata(OWN_BINARY).context("read the toolcell binary")?;
+    let (version, size) = (env!("CARGO_PKG_VERSION"), found.len());
+    let copy = format!("\"$d/toolcell-{}\"", digest((version, size, found.modified().ok())));
+    let search = format!(
+        r#"{{
+d="${{XDG_STATE_HOME:-$HOME/.local/state}}/toolcell/far"
+(umask 077; mkdir -p "$d") || exit
+fits() {{ t=$1; [ "$("$t" --version)" = 'toolcell {version}' ] && "$t" run --for-keeper --help >/dev/null; }} </dev/null
+if fits {copy} 2>/dev/null || fits toolcell 2>/dev/null; then echo {MARK}; else echo {MARK} "$(uname -sm)"; fi
+}}
+"#
+    );
+    let here = rustix::system::uname();
+    let here = format!("{} {}", here.sysname().to_string_lossy(), here.machine().to_string_lossy());
+    let failure = match way.say(search.as_bytes()).await {
+        Some(there) if there.is_empty() => return Ok(()),
+        Some(there) if there != here => format!("it is {there}, and this binary is for {here}"),
+        Some(_) if send_binary(way, &copy, size).await.is_some() => return Ok(()),
+        _ => way.last_words().await,
+    };
+    Err(Error::unavailable(format_args!(
+        "toolcell {version} is not on its PATH, and could not be copied there: {failure}"
+    )))
+}
+
+async fn send_binary(way: &mut Way, copy: &str, size: u64) -> Option<()> {
+    let receive = format!(
+        r#"{{
+find "$d" -type f -mtime +30 -exec rm -f {{}} + 2>/dev/null </dev/null
+echo {MARK}
+head -c {size} >"$d/.$$" && [ $(wc -c <"$d/.$$") = {size} ] && chmod 700 "$d/.$$" && fits "$d/.$$" && mv "$d/.$$" {copy} ||
+  {{ rm -f "$d/.$$"; exit 1; }}
+t={copy}
+echo {MARK}
+}}
+"#
+    );
+    way.say(receive.as_bytes()).await?;
+    let (binary, input) = (tokio::fs::File::open(OWN_BINARY).await.ok()?, way.input.as_mut()?);
+    tokio::io::copy_buf(&mut tokio::io::BufReader::with_capacity(1 << 20, binary), input).await.ok()?;
+    input.flush().await.ok()?;
+    way.say(b"").await.map(drop)
+}
+
+fn digest(value: impl Hash) -> String {
+    format!("{:016x}", BuildHasherDefault::<DefaultHasher>::new().hash_one(value))
+}
