@@ -401,21 +401,6 @@ def test_without_the_grant_the_stock_tool_is_blocked(tmp_path):
         )
 
 
-def test_another_back_end_gets_the_script_and_no_tools_means_none(hermes):
-    code = "import os\nfrom hermes_tools import terminal\nprint('TOOLCELL_RPC' in os.environ, terminal('echo hi').get('output'))"
-    replies = hermes.inside(f"""
-        import os
-        from unittest import mock
-        from tools import code_execution_tool
-        from tools.environments.local import LocalEnvironment
-        os.environ['TERMINAL_ENV'] = 'ssh'
-        replace_tool('terminal', lambda _: '{{"output": "hi"}}')
-        with mock.patch.object(code_execution_tool, '_get_or_create_env', return_value=(LocalEnvironment(os.getcwd()), 'ssh')):
-            result = [execute({code!r}, tools=tools) for tools in (SEVEN, [])]
-    """)
-    assert [reply["output"].strip() for reply in replies] == ["False hi", "False None"]
-
-
 def test_the_plugin_does_not_turn_on_a_toolset_that_the_user_turned_off(hermes):
     source = "from hermes_cli.tools_config import _get_platform_tools\nresult = list(_get_platform_tools({'platform_toolsets': {'cli': ['file']}}, 'cli'))"
     assert "code_execution" not in hermes.inside(source)

@@ -15,6 +15,8 @@ from toolcell.hermes import PLUGIN, TOOL, override
 
 _TESTED_VERSION = "0.19.0"
 _PROBE = "try:\n    open({path!r}).close()\nexcept OSError:\n    print('confined')"
+# Hermes makes folders in it whenever it connects.
+_PROBE_OF_HOST = "import glob, os\nif not glob.glob(os.path.expanduser('~/.hermes/*')):\n    print('confined')"
 
 
 def main(arguments: list[str]) -> None:
@@ -59,27 +61,39 @@ def _check_entry_point() -> None:
 
 def _prove(config: Path) -> None:
     """Loads the plugins as Hermes does, and has its dispatcher run a script that tries to read beside its keys."""
-    import model_tools
-
+    importlib.import_module("model_tools")
     if fault := override.fault():
         from utils import env_var_enabled
 
         fix = "unset HERMES_SAFE_MODE" if env_var_enabled("HERMES_SAFE_MODE") else "run `toolcell hermes enable`"
         raise ToolcellError(f"{TOOL} does not run in toolcell: {fault}; {fix}")
     from toolcell.hermes._calls import TOOLS
-    from toolcell.hermes._plugin import backend
+    from toolcell.hermes._settings import backend, current
 
-    if (name := backend()) != "local":
-        print(f"The plugin is loaded, but terminal.backend is {name}, so scripts run there and not in toolcell.")
+    if (name := backend()) == "local":
+        with tempfile.NamedTemporaryFile(dir=config.parent) as bait:
+            _try(_PROBE.format(path=os.path.abspath(bait.name)))
+        print(f"{TOOL} runs in toolcell: a script sent through Hermes could not read {config.parent}.")
+    elif name == "ssh" and current().isolation != "none":
+        _try(_PROBE_OF_HOST)
+        print(f"{TOOL} runs in toolcell: a script sent through Hermes could not read ~/.hermes on the SSH host.")
+    else:
+        print(
+            f"The plugin is loaded. terminal.backend is {name}, so scripts run there, and reach all that the terminal "
+            "does. No script was tried."
+        )
         return
-    with tempfile.NamedTemporaryFile(dir=config.parent) as bait:
-        script = {"code": _PROBE.format(path=os.path.abspath(bait.name))}
-        reply = json.loads(model_tools.handle_function_call(TOOL, script, task_id="toolcell-status", enabled_tools=[]))
-    if reply.get("output") != "confined\n" or "kernel" not in reply:
-        raise ToolcellError(f"the plugin is loaded, but its test script failed: {reply.get('error', reply)}")
-    print(f"{TOOL} runs in toolcell: a script sent through Hermes could not read {config.parent}.")
     print("Where a session has these tools, its scripts can call them. They run in Hermes, outside the sandbox:")
     print("  " + ", ".join(tool.name for tool in TOOLS))
+
+
+def _try(code: str) -> None:
+    import model_tools
+
+    text = model_tools.handle_function_call(TOOL, {"code": code}, task_id="toolcell-status", enabled_tools=[])
+    reply = json.loads(text)
+    if reply.get("output") != "confined\n" or "kernel" not in reply:
+        raise ToolcellError(f"the plugin is loaded, but its test script failed: {reply.get('error', reply)}")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,8 @@ import os
 import re
 from pathlib import PurePath
 
-from toolcell.hermes._settings import PROFILE_KEY, Settings, folders_of_keys
+from toolcell.hermes._kernels import Walls
+from toolcell.hermes._settings import PROFILE_KEY, Settings
 
 # What is outside the view is missing in one tier, and forbidden in the other.
 _CLOSED_PATH = re.compile(rf"\[Errno (?:{errno.ENOENT}|{errno.EACCES}|{errno.EROFS})\] [\w -]+: '([^'\n]+)'")
@@ -30,13 +31,13 @@ def in_hermess_words(error: str) -> str:
     return error
 
 
-def hint(output: str, folder: str, settings: Settings) -> str | None:
+def hint(output: str, walls: Walls, settings: Settings) -> str | None:
     """It goes by the text alone. Looking at the host would tell a script which files are there."""
+    folder, temporary, keys = walls.folder, walls.temporary, walls.keys
     for name in reversed(_CLOSED_PATH.findall(output)):
         path = PurePath(os.path.normpath(os.path.join(folder, name)))
         # As in the sandbox, the deepest folder around it decides.
-        keys = folders_of_keys(settings)
-        around = [known for known in (*keys, folder, settings.temporary) if path.is_relative_to(known)]
+        around = [known for known in (*keys, folder, temporary) if path.is_relative_to(known)]
         if not around:
             return f"{path} is outside the working folder, so the sandbox may be why. {_opening('it', settings)}"
         if max(around, key=len) in keys:
@@ -44,7 +45,7 @@ def hint(output: str, folder: str, settings: Settings) -> str | None:
                 "a part that holds none", settings
             )
     missing = (PurePath("".join(groups)) for groups in _MISSING_IN_TMP.findall(output))
-    if any(not (path.is_relative_to(folder) or path.is_relative_to(settings.temporary)) for path in missing):
+    if any(not (path.is_relative_to(folder) or path.is_relative_to(temporary)) for path in missing):
         return "A script and its tools do not share /tmp. They do share the paths that `tempfile` makes."
     if _NO_NETWORK.search(output):
         return (

@@ -3,64 +3,47 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import os
-import stat
-import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from toolcell import RefusedError, Result, Sandbox, Session, SessionEndedError, ToolcellError
-from toolcell.hermes import _settings
-from toolcell.hermes._calls import TOOLS
+from toolcell import RefusedError, Result, Session, ToolcellError
 from toolcell.hermes._settings import Settings
 
-_starting = threading.Lock()
+
+@dataclass(frozen=True)
+class Walls:
+    """The folders that a confined script can write, and those with Hermes's keys, which it cannot read."""
+
+    folder: str
+    temporary: str
+    keys: list[str]
 
 
-def sandbox(settings: Settings) -> Sandbox:
-    with _starting:
-        return _sandbox(settings, _settings.environment(settings), _claim(settings.temporary))
+class Place(Protocol):
+    """Where scripts run."""
 
+    #: What a session raises when only a new one can run the script.
+    ending: type[RefusedError]
 
-def _claim(folder: str) -> int:
-    """Makes a folder that only this user can reach. Returns its inode, which changes if the system clears it out."""
-    try:
-        with contextlib.suppress(FileExistsError):
-            os.mkdir(folder, 0o700)
-        found = os.lstat(folder)
-    except OSError as error:
-        raise RefusedError(f"could not make {folder}: {error.strerror}; set TMPDIR to a writable folder") from None
-    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid() or found.st_mode & 0o077:
-        raise RefusedError(
-            f"{folder} is not a private folder of this user's; remove it, or set TMPDIR to another place"
-        )
-    return found.st_ino
+    def folder(self, settings: Settings, task_id: str | None) -> str | None:
+        """None for a throw-away one."""
 
+    def open(
+        self, settings: Settings, folder: str | None, allowed: frozenset[str], cleanup: contextlib.ExitStack
+    ) -> tuple[Session, Walls | None]:
+        """`cleanup` is closed after the session."""
 
-# One that drops out of the cache closes with its last session.
-@functools.lru_cache(maxsize=2)
-def _sandbox(settings: Settings, environment: tuple[str, ...], temporary_inode: int) -> Sandbox:
-    return Sandbox(
-        TOOLS,
-        profile=settings.profile or "hermes",
-        python=settings.python,
-        timeout=settings.timeout,
-        max_tool_calls=settings.max_tool_calls,
-        isolation=settings.isolation,
-        session_idle=settings.idle_seconds,
-        hide=_settings.folders_of_keys(settings),
-        write=settings.temporary,
-        setenv=environment,
-    )
+    def keep_awake(self) -> None:
+        """Is called for as long as a script runs."""
 
 
 @dataclass
 class Run:
     result: Result
-    folder: str
+    #: None where toolcell confines nothing.
+    walls: Walls | None
     #: Its number among the runs that share its variables.
     count: int
     #: Whether earlier variables were dropped before it.
@@ -72,43 +55,38 @@ class Kernel:
         self._folder, self._allowed = folder, allowed
         self._lock = threading.Lock()
         self._session: Session | None = None
-        self._settings: Settings | None = None
-        self._throw_away: tempfile.TemporaryDirectory[str] | None = None
+        self._terms: tuple[Settings, Place] | None = None
+        self._walls: Walls | None = None
+        self._cleanup = contextlib.ExitStack()
         self._count = 0
 
-    def execute(self, code: str, settings: Settings, should_stop: Callable[[], bool], *, reset: bool) -> Run:
+    def execute(
+        self, code: str, settings: Settings, place: Place, should_stop: Callable[[], bool], *, reset: bool
+    ) -> Run:
         with self._lock:
-            was_reset = reset or self._settings not in (None, settings)
+            was_reset = reset or self._terms not in (None, (settings, place))
             if self._session and not was_reset:
                 # It may have expired, or crashed beyond repair. Then the script has not started.
-                with contextlib.suppress(SessionEndedError):
+                with contextlib.suppress(place.ending):
                     return self._run(self._session, code, should_stop, was_reset=False)
                 was_reset = True
             self.close()
-            self._session = sandbox(settings).session(workspace=self._workspace(), allow=self._allowed)
-            self._settings, self._count = settings, 0
+            self._session, self._walls = place.open(settings, self._folder, self._allowed, self._cleanup)
+            self._terms, self._count = (settings, place), 0
             return self._run(self._session, code, should_stop, was_reset=was_reset)
 
     def close(self) -> None:
-        session, throw_away, self._session, self._throw_away = self._session, self._throw_away, None, None
+        session, self._session = self._session, None
         if session:
             with contextlib.suppress(ToolcellError):
                 session.close()
-        if throw_away:
-            with contextlib.suppress(OSError):
-                throw_away.cleanup()
+        with contextlib.suppress(OSError):
+            self._cleanup.close()
 
     def _run(self, session: Session, code: str, should_stop: Callable[[], bool], *, was_reset: bool) -> Run:
         result = session.execute(code, should_stop=should_stop)
         self._count += 1
-        return Run(result, self._workspace(), self._count, was_reset)
-
-    def _workspace(self) -> str:
-        if self._folder:
-            return self._folder
-        # On the host, unlike toolcell's own throw-away workspace, so that Hermes's tools can reach it.
-        self._throw_away = self._throw_away or tempfile.TemporaryDirectory(prefix="toolcell-hermes-")
-        return self._throw_away.name
+        return Run(result, self._walls, self._count, was_reset)
 
 
 class _Key(NamedTuple):

@@ -11,7 +11,7 @@ from tools.ansi_strip import strip_ansi
 from toolcell import RefusedError, Result, ToolcellError
 from toolcell.hermes._hints import hint, in_hermess_words
 from toolcell.hermes._kernels import Run
-from toolcell.hermes._settings import Settings
+from toolcell.hermes._settings import ISOLATION_KEY, Settings
 from tools import code_execution_tool
 
 # Hermes's own figures. Of stderr it keeps only the head, and so loses the traceback.
@@ -34,7 +34,7 @@ def reply(run: Run, settings: Settings) -> dict[str, Any]:
         error = stderr or f"Script exited with code {result.exit_code}"
         output += f"\n--- stderr ---\n{stderr}" if stderr else ""
     # A script often catches the error and prints it, so its output is searched too.
-    advice = hint(output, run.folder, settings)
+    advice = hint(output, run.walls, settings) if run.walls else None
     return {
         "status": result.status,
         "output": output,
@@ -60,8 +60,9 @@ def refusal(reason: str) -> dict[str, Any]:
 def failure(error: ToolcellError) -> dict[str, Any]:
     if not isinstance(error, RefusedError):
         return refusal(f"toolcell stopped while the script ran, and its variables are gone: {error}")
+    reason = str(error).replace("`--isolation none`", f"`{ISOLATION_KEY}: none` in Hermes's config")
     return refusal(
-        f"toolcell did not run the script: {error}. If the working folder is the cause, `cd` to a project's folder "
+        f"toolcell did not run the script: {reason}. If the working folder is the cause, `cd` to a project's folder "
         "in the terminal, or set terminal.cwd in Hermes's config. `toolcell hermes status` checks the rest."
     )
 

@@ -13,10 +13,10 @@ from hermes_cli.config import cfg_get, load_config_readonly
 
 from toolcell import RefusedError
 from toolcell.hermes import PLUGIN
-from tools import code_execution_tool
+from tools import code_execution_tool, terminal_tool
 
 _OURS = f"plugins.entries.{PLUGIN}"
-PROFILE_KEY = f"{_OURS}.profile"
+PROFILE_KEY, ISOLATION_KEY = f"{_OURS}.profile", f"{_OURS}.isolation"
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Settings:
     python: str
     timeout: float
     max_tool_calls: int
-    isolation: Literal["auto", "namespaces", "landlock"]
+    isolation: Literal["auto", "namespaces", "landlock", "none"]
     profile: str | None
     #: So that an edit to the profile holds from the next call.
     profile_changed: int
@@ -41,9 +41,9 @@ class Settings:
 def current() -> Settings:
     config, home = load_config_readonly(), str(hermes_constants.get_hermes_home())
     mode = "strict" if str(_get(config, "code_execution.mode", "")).strip().lower() == "strict" else "project"
-    isolation = _get(config, f"{_OURS}.isolation", "auto")
-    if isolation not in ("auto", "namespaces", "landlock"):
-        raise RefusedError(f"{_OURS}.isolation is {isolation!r}; set it to auto, namespaces or landlock")
+    isolation = _get(config, ISOLATION_KEY, "auto")
+    if isolation not in ("auto", "namespaces", "landlock", "none"):
+        raise RefusedError(f"{ISOLATION_KEY} is {isolation!r}; set it to auto, namespaces or landlock")
     profile, changed = _profile(_get(config, PROFILE_KEY, None), home)
     return Settings(
         home=home,
@@ -58,6 +58,12 @@ def current() -> Settings:
         idle_seconds=_number(config, "kernel_idle_timeout", 1800, least=1),
         max_kernels=int(_number(config, "max_session_kernels", 4, least=1)),
     )
+
+
+def backend() -> str:
+    # Hermes's own way to it, less the rest of the terminal's settings, which are slow to gather.
+    terminal_tool._ensure_terminal_env_bridged()
+    return os.environ.get("TERMINAL_ENV", "local")
 
 
 def working_folder(settings: Settings, task_id: str | None) -> str | None:
