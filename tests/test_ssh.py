@@ -9,6 +9,7 @@ import pytest
 from backends import Backend, assert_survives_a_loss
 from harness import BINARY, children_of, eventually, unique_sleep, value_of
 from remote_rig import Relay, Sshd
+from toolcell import Sandbox
 
 pytestmark = pytest.mark.rig
 
@@ -157,3 +158,13 @@ def test_a_silent_connection(bare, relay):
 def test_a_quiet_script_on_a_slow_link_is_not_taken_for_lost(bare, relay):
     relay.delay = 0.1
     assert value_of(bare.execute("import time\ntime.sleep(11)\n1", **through(relay))) == 1
+
+
+def test_a_profiles_paths_are_the_far_sides(own, tmp_path):
+    (own.home / "data/keys").mkdir(parents=True)
+    (own.home / "data/keys/id").write_text("secret")
+    (own.home / "data/rows").write_text("1")
+    (tmp_path / "profile.toml").write_text('[files]\nread = ["data"]\nhide = ["~/data/keys"]\n')
+    code = f"import os\n[os.path.exists(f'{own.home}/data/{{name}}') for name in ('rows', 'keys/id')]"
+    with Sandbox(profile=tmp_path / "profile.toml", **through(own)) as box:
+        assert value_of(box.execute(code)) == [True, False]

@@ -3,6 +3,7 @@
 pub mod calls;
 pub mod parsers;
 pub mod python;
+pub mod remote;
 pub mod terminal;
 pub mod transports;
 

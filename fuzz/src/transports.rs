@@ -119,3 +119,24 @@ pub fn file(data: &[u8]) {
         replies
     });
 }
+
+pub fn relay(data: &[u8]) {
+    check(data, async |(link, token), messages, step| {
+        let (mut far, near) = tokio::io::duplex(step.max(16));
+        let (requests, replies) = tokio::io::split(near);
+        let serving = tokio::spawn(toolcell::rpc::relay::serve(requests, replies, link));
+        let mut lines = Vec::new();
+        for (number, message) in (0..).zip(messages) {
+            let size = token.len() + message.len() + 2;
+            let part = if message.len() > MESSAGE_BYTES { &[&message[..HEAD_BYTES]][..] } else { &[message, b"\n"] };
+            far.write_u32_le(number).await.unwrap();
+            far.write_u64_le(size as u64).await.unwrap();
+            far.write_all(&[token.as_bytes(), b"\n", &part.concat()].concat()).await.unwrap();
+            assert_eq!(far.read_u32_le().await.unwrap(), number);
+            let length = far.read_u32_le().await.unwrap();
+            (&mut far).take(length.into()).read_to_end(&mut lines).await.unwrap();
+        }
+        serving.abort();
+        lines
+    });
+}

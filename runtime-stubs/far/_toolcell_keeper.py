@@ -1,4 +1,4 @@
-"""A far cell's keeper. It answers the server, holds the limits, and ends the cell when the server closes it or is gone."""
+"""A far cell's keeper. It answers the server, holds the limits, and ends the cell when the server is done or gone."""
 
 from __future__ import annotations
 
@@ -164,6 +164,8 @@ class Keeper:
         interpreter.spawn()
 
     def _wake(self, source: int, number: int) -> object:
+        if not self.adopts_orphans:
+            raise OSError(OTHER, "the Python there lacks ctypes")
         self._check_room(4)
         self._add(interpreter := Interpreter(self, number))
         interpreter.wake(self._held[source], self._call)
@@ -265,9 +267,10 @@ class Keeper:
         is_alone = not interpreter.is_reported and all(other.is_reported for other in others)
         return is_alone and bool(interpreter.pid) and not self.is_claimed(child, interpreter)
 
-    def has_hit_memory_limit(self) -> bool:
+    def has_hit_memory_limit(self, peak_kb: int) -> bool:
+        """Whether that is why a process was killed. Only a container shows what the kernel has done."""
         before, self._memory_kills = self._memory_kills, tree.kills_for_memory()
-        return self._memory_kills > before
+        return self._memory_kills > before or peak_kb << 10 > self._memory
 
     def note_used(self) -> None:
         """Spares the server asking about folders that are empty."""

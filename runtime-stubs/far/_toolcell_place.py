@@ -164,6 +164,9 @@ def _keep_cells(terms: Terms, temporary: str, left: residue.Residue | None, is_r
         os.set_blocking(fd, False)
     while True:
         private = os.path.realpath(tempfile.mkdtemp(prefix="toolcell-", dir=temporary))
+        if os.getpid() == 1 and not tree.libc:
+            # Only this process could adopt a checkpoint, and the container goes with it.
+            keeper.keep(terms, private, False)
         is_private = tree.set_private(True)
         if not (pid := session.fork()):
             # The landlock tier's supervisor must read its memory, and no script there can.

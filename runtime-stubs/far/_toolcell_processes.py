@@ -120,7 +120,9 @@ class Process:
         has_members = self.has_members()
         if not self.is_reported and not (has_members and self.stopping):
             is_killed = self.ending["exit_code"] in (-signal.SIGKILL, 128 + signal.SIGKILL)
-            reached = ["Memory"] if is_killed and self.keeper.has_hit_memory_limit() else []
+            reached = (
+                ["Memory"] if is_killed and self.keeper.has_hit_memory_limit(self.ending["peak_memory_kb"]) else []
+            )
             self.is_reported = True
             self.report(
                 "Ended", **self.ending, killed_for=self.killed_for, reached=reached, was_stopped=bool(self.stopping)
@@ -329,7 +331,7 @@ class Command(Process):
             tree.adopt_orphans()
             for number in (signal.SIGPIPE, signal.SIGXFSZ):
                 signal.signal(number, signal.SIG_DFL)
-            os.execve(bash, [bash, *arguments], environment)
+            os.execve(bash, [os.fsencode(bash), *arguments], environment)
 
         self._fork([stdin, stdout, stdout, os.dup(self._notes)], become_bash)
 

@@ -25,8 +25,8 @@ class Residue:
         mounts = list(_mounts())
         self._mounts = {path for path, _ in mounts}
         if kind == "container":
-            is_shared = lambda path: any(f"{path}/".startswith(f"{folder}/") for folder in shared)  # noqa: E731
-            self._roots = [path for path, is_writable in mounts if is_writable and not is_shared(path)]
+            granted = tuple(f"{folder}/" for folder in shared)
+            self._roots = [path for path, is_writable in mounts if is_writable and not f"{path}/".startswith(granted)]
         else:
             # A toolcell's cell has one file system of its own, or else one folder.
             self._roots = ["/" if kind == "namespaces" else os.path.dirname(outer)]

@@ -28,7 +28,7 @@ _KILL_PATIENCE = 5
 
 
 def adopt_orphans() -> bool:
-    return bool(libc) and libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
+    return os.getpid() == 1 or (bool(libc) and libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0)
 
 
 def set_private(is_private: bool) -> bool:

@@ -90,7 +90,10 @@ pub struct SandboxOptions {
 
 impl SandboxOptions {
     pub fn into_config(self, mode: Mode) -> Result<Config> {
-        let mut profile = self.profile.as_deref().map(Profile::load).transpose()?.unwrap_or_default();
+        let address = self.env.as_deref().map(Address::parse).transpose().blame("--env")?.flatten();
+        let is_elsewhere = address.as_ref().is_some_and(|address| !address.shares_files());
+        let mut profile =
+            self.profile.as_deref().map(|name| Profile::load(name, is_elsewhere)).transpose()?.unwrap_or_default();
         let limits = &mut profile.limits;
         limits.timeout_seconds = self.timeout.unwrap_or(limits.timeout_seconds);
         limits.memory_mb = self.memory_mb.unwrap_or(limits.memory_mb);
@@ -103,14 +106,14 @@ impl SandboxOptions {
         for host in names(self.allow_host) {
             profile.network.allow.0.push(host.parse().blame("--allow-host")?);
         }
-        profile.files.hide.extend(default_state_dir().map(|state| state.join(Archive::FOLDER)));
+        let usual_state = default_state_dir().filter(|_| !is_elsewhere);
+        profile.files.hide.extend(usual_state.as_ref().map(|state| state.join(Archive::FOLDER)));
         // The usual one too, since a later command without the option would trust it.
-        profile.files.protect.extend(default_state_dir());
+        profile.files.protect.extend(usual_state);
         let state_dir = self.state_dir.or_else(default_state_dir);
-        let address = self.env.as_deref().map(Address::parse).transpose().blame("--env")?.flatten();
         if address.is_none() && !self.env_option.is_empty() {
             return Err(Error::invalid("--env-option needs an --env that is not local"));
-        } else if address.is_some() {
+        } else if address.as_ref().is_some_and(Address::shares_files) {
             // A container has another interpreter, but the host goes on running these.
             let prefix = self.host_python.as_deref().and_then(|python| python.parent()?.parent());
             let prefixes = std::env::var_os("VIRTUAL_ENV").map(PathBuf::from).into_iter().chain(prefix.map(Into::into));

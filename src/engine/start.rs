@@ -159,7 +159,7 @@ impl Site<'_> {
             (Wall::Container | Wall::Cloud, _) => start(Confinement::Place).await,
             (Wall::Unknown, Isolation::Remote) => start(Confinement::Vouched).await,
             (Wall::None, Isolation::Remote) => Err(Error::invalid(format_args!(
-                "{name} confines nothing by itself; leave --isolation out, or say --isolation none"
+                "{name} confines nothing by itself; in place of `--isolation remote`, say auto or none"
             ))),
             (Wall::None | Wall::Unknown, _) => {
                 let way = "on the far side; `--isolation none` runs them there unconfined";

@@ -203,7 +203,8 @@ impl Limits {
 
 impl Profile {
     /// A shipped profile by its name, or else the file at that path.
-    pub fn load(name: &Path) -> Result<Profile> {
+    /// Its paths are left as they are written if it `is_for_elsewhere`.
+    pub fn load(name: &Path, is_for_elsewhere: bool) -> Result<Profile> {
         match name.to_str() {
             Some("default") => return Ok(Profile::default()),
             Some("strict") => return Profile::parse(STRICT, Path::new("/")),
@@ -214,6 +215,9 @@ impl Profile {
         let file = std::fs::File::open(name)
             .blame(format_args!("{subject} is neither `default`, `strict`, `hermes` nor a readable file"))?;
         let text = std::io::read_to_string(std::io::Read::take(file, MAX_PROFILE_BYTES as u64 + 1)).blame(&subject)?;
+        if is_for_elsewhere {
+            return Profile::as_written(&text).blame(&subject);
+        }
         let path = std::path::absolute(name).blame(&subject)?;
         let mut profile = Profile::parse(&text, path.parent().unwrap_or(&path)).blame(&subject)?;
         // Or a script could widen its next run.
@@ -221,13 +225,17 @@ impl Profile {
         Ok(profile)
     }
 
-    /// Reads a profile whose relative paths start at `folder`.
-    pub fn parse(text: &str, folder: &Path) -> Result<Profile> {
+    fn as_written(text: &str) -> Result<Profile> {
         if text.len() > MAX_PROFILE_BYTES {
             return Err(Error::invalid("it is larger than 1 MiB"));
         }
-        let mut profile: Profile =
-            toml::from_str(text).map_err(|error| Error::invalid(error.to_string().trim_end()))?;
+        let profile: Profile = toml::from_str(text).map_err(|error| Error::invalid(error.to_string().trim_end()))?;
+        profile.check().map(|()| profile)
+    }
+
+    /// Reads a profile whose relative paths start at `folder`.
+    pub fn parse(text: &str, folder: &Path) -> Result<Profile> {
+        let mut profile = Profile::as_written(text)?;
         let Files { read, write, hide, protect, .. } = &mut profile.files;
         for path in [read, write, hide, protect].into_iter().flatten() {
             let expanded = paths::expand(path).filter(|path| !path.as_os_str().is_empty());
@@ -235,7 +243,6 @@ impl Profile {
                 Error::invalid(format_args!("the path {path:?} is empty, or starts with a variable that is not set"))
             })?);
         }
-        profile.check()?;
         Ok(profile)
     }
 

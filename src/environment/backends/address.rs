@@ -24,6 +24,11 @@ pub struct Login {
 }
 
 impl Address {
+    /// Whether paths mean what they do on this machine.
+    pub fn shares_files(&self) -> bool {
+        matches!(self, Address::Container { .. } | Address::Apptainer { .. })
+    }
+
     /// `None` for this machine.
     pub fn parse(text: &str) -> Result<Option<Self>, String> {
         let text = text.trim();

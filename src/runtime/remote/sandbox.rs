@@ -9,7 +9,7 @@ use tokio::io::AsyncWriteExt;
 use super::Site;
 use super::boot::{MARK, Way, quote, quote_path};
 use crate::error::Context;
-use crate::sandbox::{Limits, Tier};
+use crate::sandbox::{Files, Limits, Tier};
 use crate::tools::Census;
 use crate::{Error, Result};
 
@@ -21,18 +21,15 @@ const SPARE_PROCESSES: u64 = 16;
 impl Site {
     pub(super) async fn enter_sandbox(&self, way: &mut Way, tier: Tier, workspace: Option<&Path>) -> Result<()> {
         find_or_copy(way).await?;
-        let (files, profile) = (&self.policy.profile.files, self.far_profile()?);
+        let profile = self.far_profile()?;
         let mut script = format!("{{\np=\"$d/{}.toml\"\n[ -e \"$p\" ] || {{ printf %s ", digest(&profile)).into_bytes();
         script.extend(quote(profile));
         script.extend(b" >\"$p.$$\" && mv \"$p.$$\" \"$p\"; } || exit\n");
         script.extend(format!("exec \"$t\" run --for-keeper --profile \"$p\" --isolation {}", tier.name()).bytes());
         // Its cell has terminals only then. The profile lets nothing there call the tool.
         script.extend(self.policy.profile.terminal.is_granted.then_some(b" --tools terminal").into_iter().flatten());
-        let hidden = in_either_home(&files.hide);
-        let options = [("read", &files.read), ("write", &files.write), ("hide", &hidden)];
-        let options = options.into_iter().flat_map(|(name, paths)| paths.iter().map(move |path| (name, &**path)));
         let single = [("workspace", workspace), ("python", self.settings.python.as_deref())];
-        for (name, path) in options.chain(single.into_iter().filter_map(|(name, path)| Some((name, path?)))) {
+        for (name, path) in single.into_iter().filter_map(|(name, path)| Some((name, path?))) {
             script.extend([format!(" --{name}=").as_bytes(), &quote_path(path)].concat());
         }
         let become_shell = format!(
@@ -62,11 +59,11 @@ impl Site {
             tool_calls: i64::MAX as u64,
             ..profile.limits
         };
-        let protected: Vec<_> =
-            in_either_home(&profile.files.protect).iter().map(|path| path.to_string_lossy().into_owned()).collect();
+        let Files { workspace, read, write, hide, protect, .. } = &profile.files;
+        let [read, write, hide, protect] = [read, write, hide, protect].map(|paths| from_home(paths));
         let far = json!({
             "tools": {"allow": [Census::NAME]},
-            "files": {"workspace": profile.files.workspace, "protect": protected},
+            "files": {"workspace": workspace, "read": read, "write": write, "hide": hide, "protect": protect},
             "network": {"allow": profile.network.allow.0.iter().map(|host| &host.text).collect::<Vec<_>>()},
             "limits": limits,
         });
@@ -74,11 +71,11 @@ impl Site {
     }
 }
 
-/// A profile's `~` was taken for this machine's home folder, and may have meant the far side's.
-fn in_either_home(paths: &[PathBuf]) -> Vec<PathBuf> {
-    let home = std::env::home_dir();
-    let far = paths.iter().filter_map(|path| Some(Path::new("~").join(path.strip_prefix(home.as_ref()?).ok()?)));
-    paths.iter().cloned().chain(far).collect()
+/// A relative path starts at the far side's home folder, and not at its copy of the profile.
+fn from_home(paths: &[PathBuf]) -> Vec<String> {
+    let whole =
+        |path: std::borrow::Cow<str>| if path.starts_with(['/', '~', '$']) { path.into() } else { format!("~/{path}") };
+    paths.iter().map(|path| whole(path.to_string_lossy())).collect()
 }
 
 /// Sets the shell's `t` to a binary of this version, and its `d` to a folder in the state folder, which no cell can write to.
