@@ -243,3 +243,14 @@ def test_a_container_that_is_killed_in_a_run(engine, in_session):
 
     sleep = unique_sleep()
     assert_survives_a_loss(engine, kill, sleep, in_session=in_session)
+
+
+def test_apptainer_mounts_nothing_that_a_variable_names_and_bounds_its_tmp(request):
+    with Backend.named("apptainer", request) as backend:
+        (backend.outside / "secret").write_text("")
+        backend.variables["APPTAINER_BIND"] = str(backend.outside)
+        profile = backend.machine.profile("[limits]\nscratch_mb = 8")
+        with backend.sandbox(profile=profile) as box:
+            assert value_of(box.execute(f"import os\nos.path.exists('{backend.outside}/secret')")) is False
+            flood = "import time\nopen('/tmp/big', 'wb').write(bytes(16 << 20))\ntime.sleep(30)"
+            assert "scratch space limit" in box.execute(flood).error

@@ -16,7 +16,7 @@ import test_ordinary
 from backends import EVERY_BACKEND, Backend, assert_survives_a_loss, daemon
 from harness import Site, eventually, is_beneath, is_running, output_of, server_of, unique_sleep, value_of
 from test_transports import Tools
-from toolcell import RefusedError, SessionEndedError, ToolError
+from toolcell import RefusedError, Sandbox, SessionEndedError, ToolError
 
 BUILT_IN = ["terminal", "process", "read_file", "write_file", "patch", "search_files"]
 BUDGET = 300
@@ -684,3 +684,34 @@ def test_a_bad_environment_is_refused_with_the_cause(here, options, cause):
         (here.machine.folder / "bin" / name).chmod(0o755)
     here.assert_refused(cause, **options)
     assert not (here.outside / "started").exists()
+
+
+def test_a_workspace_that_was_replaced_is_found_again(tmp_path):
+    (tmp_path / "work").mkdir()
+    with Sandbox(env="exec://env", isolation="none", workspace=tmp_path / "work", setenv={"p": "mine"}) as box:
+        for name in "abc":
+            assert value_of(box.execute(f"import os\nopen('{name}', 'w').close()\nos.listdir(), os.environ['p']")) == [
+                [name],
+                "mine",
+            ]
+            (tmp_path / "work").rename(tmp_path / name)
+            (tmp_path / "work").mkdir()
+
+
+def test_a_place_that_is_vouched_for_takes_no_guard_that_it_cannot_hold(tmp_path):
+    with pytest.raises(RefusedError, match="cannot hide"):
+        Sandbox(env="exec://env", isolation="remote", hide=tmp_path)
+
+
+@pytest.mark.parametrize("name", ["exec-namespaces", "exec-landlock"])
+def test_a_session_in_a_far_sandbox_outlives_its_guards_and_limits(name, request):
+    with Backend.named(name, request) as backend:
+        backend.write({".git/config": "", ".git/hooks/a": "", "../profile.toml": "[limits]\nscratch_mb = 16"})
+        options = {"workspace": backend.workspace, "profile": backend.workspace / "../profile.toml"}
+        with backend.sandbox(["write_file"], **options) as box, box.session() as session:
+            session.execute("import os, time\nkept = 1")
+            with pytest.raises(ToolError, match="read-only to scripts"):
+                session.call("write_file", {"path": ".git/commondir", "content": ""})
+            flood = "path = os.environ['TMPDIR'] + '/big'\nopen(path, 'wb').write(bytes(24 << 20))\ntime.sleep(30)"
+            assert "scratch space limit" in session.execute(flood).error
+            assert value_of(session.execute("kept")) == 1

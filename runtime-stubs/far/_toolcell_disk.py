@@ -22,13 +22,14 @@ OTHER = 255
 
 
 class Disk:
-    def __init__(self, path: str) -> None:
-        self._root = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    def __init__(self, path: str, forbidden: list[str]) -> None:
+        self.root = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        self.forbidden = tuple(os.fsencode(os.path.relpath(whole, path)) + b"/" for whole in forbidden)
 
     def parent(self, path: bytes, made: list[bytes] | None = None) -> tuple[int, bytes]:
         """An open folder, and the name in it. With `made`, folders that are missing are made and listed there."""
         *names, last = path.split(b"/")
-        folder = os.dup(self._root)
+        folder = os.dup(self.root)
         for name in names:
             try:
                 if made is not None and not os.access(name, os.F_OK, dir_fd=folder, follow_symlinks=False):
@@ -113,6 +114,8 @@ class Draft:
         self._failure: Exception | None = None
         self._before: os.stat_result | None = None
         try:
+            if (path + b"/").startswith(disk.forbidden):
+                raise ValueError("it is read-only to scripts, since the host runs or trusts it")
             # Renaming over a file would otherwise ignore that it is read-only.
             with contextlib.suppress(FileNotFoundError), disk.opened(like), disk.opened(like, os.O_WRONLY) as opened:
                 self._before = opened[1]

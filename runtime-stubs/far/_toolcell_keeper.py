@@ -76,7 +76,7 @@ class Keeper:
             self._create(f"lib/{name}".encode(), content)
         terms.set_folders(private)
         self.adopts_orphans = tree.adopt_orphans()
-        self._disks = {b"private": Disk(private), b"workspace": Disk(self.workspace)}
+        self._disks = {b"private": Disk(private, []), b"workspace": Disk(self.workspace, terms.forbidden)}
         self._mailbox = Mailbox(self.wire, f"{private}/rpc", terms.limits["message_mb"] << 20)
         self._held: dict[int, Any] = {}
         self._processes: list[Process] = []
@@ -218,8 +218,8 @@ class Keeper:
         self._memory = most
 
     def _check_guards(self) -> None:
-        if self.terms.find_repositories() != self.terms.repositories:
-            raise OSError(errno.ESTALE, "the workspace has other repositories now")
+        if not self.terms.are_current(self._disks[b"workspace"].root):
+            raise OSError(errno.ESTALE, "the workspace has been replaced, or has other repositories now")
 
     def _close(self) -> None:
         raise _ClosedError
@@ -331,7 +331,9 @@ class Keeper:
         if not self.terms.watches_scratch:
             return 3600
         # What has been punished once is let stand, so that a session can go on to remove it.
-        if (used := residue.used_bytes([self.private])) > self._scratch:
+        if (
+            used := residue.used_bytes(self.terms.scratch_roots or [self.private], self.terms.is_container)
+        ) > self._scratch:
             for process in self._processes:
                 process.killed_for = "Scratch"
                 process.kill()

@@ -43,6 +43,7 @@ class Terms:
     shared: list[str]
     #: Whether it serves another cell: "never", "always", or else the kind of wall within which nothing may be left.
     reuse: str
+    is_container: bool
     has_own_home: bool
     #: The tier of the toolcell that confines the place, if one does.
     tier: str | None
@@ -64,21 +65,26 @@ class Terms:
         self.files = {f"{name}.py": sources[name.encode()] for name in self.library}
         self.files[self.git_config[0]] = self.git_config[1].encode()
         self.adopts_orphans = tree.adopt_orphans()
-        if self.tier == "landlock":
-            tree.look_through_toolcell()
+        #: The paths that the toolcell here forbids making.
+        self.forbidden = tree.meet_toolcell(hides_processes=self.tier == "landlock") if self.tier else []
+        self.scratch_roots = residue.writable_mounts(self.shared) if self.is_container else []
         self.data_bytes = 0
         if self.workspace is not None:
-            self.workspace = os.path.realpath(os.path.expanduser(self.workspace))
+            self._named = os.path.abspath(os.path.expanduser(self.workspace))
+            self.workspace = os.path.realpath(self._named)
             if not os.path.isdir(self.workspace) or not os.access(self.workspace, os.R_OK | os.X_OK):
                 sys.exit(f"workspace {self.workspace} is not a folder that can be entered there")
-        self.repositories = self.find_repositories()
+        self._at_first = self._survey()
 
-    def find_repositories(self) -> list[str]:
-        return (
-            residue.repositories([*filter(None, [self.workspace]), *map(os.path.expanduser, self.shared)])
-            if self.tier
-            else []
-        )
+    def _survey(self) -> object:
+        found = self.workspace and os.stat(self._named)
+        folders = [*filter(None, [self.workspace]), *map(os.path.expanduser, self.shared)]
+        return found and (found.st_dev, found.st_ino), self.tier and residue.repositories(folders)
+
+    def are_current(self, workspace: int) -> bool:
+        """Whether the workspace is still the folder that a keeper has open, with the repositories that are guarded."""
+        is_open = not self.workspace or os.path.samestat(os.fstat(workspace), os.stat(self._named))
+        return is_open and self._survey() == self._at_first
 
     def set_folders(self, private: str) -> None:
         folders = {"TMPDIR": f"{private}/tmp", "TOOLCELL_OUT": f"{private}/out"}

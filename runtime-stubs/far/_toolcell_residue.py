@@ -22,11 +22,9 @@ class Residue:
     """It only looks. What it finds might be the user's, mounted in by an option of theirs."""
 
     def __init__(self, kind: str, shared: list[str], outer: str) -> None:
-        mounts = list(_mounts())
-        self._mounts = {path for path, _ in mounts}
+        self._mounts = {path for path, _ in _mounts()}
         if kind == "container":
-            granted = tuple(f"{folder}/" for folder in shared)
-            self._roots = [path for path, is_writable in mounts if is_writable and not f"{path}/".startswith(granted)]
+            self._roots = writable_mounts(shared)
         else:
             # A toolcell's cell has one file system of its own, or else one folder.
             self._roots = ["/" if kind == "namespaces" else os.path.dirname(outer)]
@@ -62,6 +60,12 @@ def _mounts() -> Iterator[tuple[str, bool]]:
         yield path, options.startswith("rw") and kind not in _KERNELS_OWN
 
 
+def writable_mounts(shared: list[str]) -> list[str]:
+    """A container's own."""
+    granted = tuple(f"{folder}/" for folder in shared)
+    return [path for path, is_writable in _mounts() if is_writable and not f"{path}/".startswith(granted)]
+
+
 def repositories(folders: list[str]) -> list[str]:
     """Those that a toolcell guards, if it starts now."""
     level, found = folders, []
@@ -79,12 +83,13 @@ def _folders_in(folder: str) -> list[str]:
         return []
 
 
-def used_bytes(folders: list[str]) -> int:
-    total, waiting = 0, list(folders)
+def used_bytes(folders: list[str], in_container: bool) -> int:
+    """Of the files beneath them, less what is mounted there."""
+    total, waiting, mounts = 0, list(folders), {path for path, _ in _mounts()} if in_container else ()
     while waiting:
         try:
             with os.scandir(waiting.pop()) as entries:
-                for entry in entries:
+                for entry in (entry for entry in entries if entry.path not in mounts):
                     total += max(entry.stat(follow_symlinks=False).st_blocks * 512, 4096)
                     waiting += [entry.path] if entry.is_dir(follow_symlinks=False) else []
         except OSError:

@@ -37,7 +37,7 @@ def set_private(is_private: bool) -> bool:
 
 
 class _Census:
-    """The tool by which a toolcell shows a cell in the landlock tier its processes."""
+    """The tool by which a toolcell shows its cell what that cannot see."""
 
     def __init__(self) -> None:
         self._address, self._token = os.environ["TOOLCELL_RPC"].removeprefix("uds:"), os.environ["TOOLCELL_RPC_TOKEN"]
@@ -59,9 +59,12 @@ class _Census:
 _census: _Census | None = None
 
 
-def look_through_toolcell() -> None:
+def meet_toolcell(hides_processes: bool) -> list[str]:
+    """Returns the paths that it forbids making."""
     global _census
-    _census = _Census()
+    census = _Census()
+    _census = census if hides_processes else None
+    return census.read("forbidden").decode().split("\0")[:-1]
 
 
 def text_of(path: str) -> bytes:

@@ -137,10 +137,10 @@ fn start_log(is_listening: bool) -> Option<tracing_appender::non_blocking::Worke
 }
 
 async fn start_engine(config: Config) -> Result<Engine> {
-    // A signal must not end the process outright, which would leave the MCP servers running.
-    let engine = match config.mcp_config {
-        None => Engine::start(config).await?,
-        Some(_) => tokio::select! {
+    // A signal must not end the process outright, which would leave the MCP servers or a back end's program running.
+    let engine = match config.mcp_config.is_some() || config.destination.is_some() {
+        false => Engine::start(config).await?,
+        true => tokio::select! {
             () = told_to_stop()? => return Err(Error::unavailable("it was stopped as it started")),
             engine = Engine::start(config) => engine?,
         },

@@ -65,12 +65,12 @@ pub async fn run(Arguments { file, code, json, for_keeper, sandbox, arguments }:
     let script = Script { source, path, arguments, wants_value: json, ..Script::default() };
     let streams =
         (!json).then(|| Streams { stdout: Box::new(tokio::io::stdout()), stderr: Box::new(tokio::io::stderr()) });
-    let (own, caller) =
-        if for_keeper { (vec![Census::tool()?], Some(Arc::new(Census) as _)) } else { Default::default() };
+    let snapshot = if for_keeper { engine.snapshot()? } else { None };
+    let caller = snapshot.as_ref().map(|snapshot| Arc::new(Census { forbidden: snapshot.view.absent.clone() }) as _);
+    let own = Vec::from_iter(for_keeper.then(Census::tool).transpose()?);
     let request =
         Request { streams, caller, ..Request::new(script, Arc::new(engine.toolbox.allowlist(&own, None, None)?)) };
     let (stop, cancel) = (super::told_to_stop()?, request.cancel.clone());
-    let snapshot = if for_keeper { engine.snapshot()? } else { None };
     tokio::spawn(async move {
         let outdated = OptionFuture::from(snapshot.as_ref().map(Snapshot::outdated));
         tokio::select! { () = stop => {}, Some(()) = outdated => eprintln!("its sandbox was ended, since {}", Snapshot::OUTDATED) }

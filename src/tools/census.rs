@@ -1,5 +1,7 @@
-//! Shows a far keeper the processes of the cell that it runs in, since the `landlock` tier closes `/proc` to it.
+//! Tells a far keeper what it cannot see of the cell that it runs in: the paths that it may not make, and its
+//! processes, since the `landlock` tier closes `/proc`.
 
+use std::path::PathBuf;
 use std::sync::{Arc, LazyLock};
 
 use regex::Regex;
@@ -15,7 +17,9 @@ static SHOWN: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new("^/proc/([0-9]+)/(stat|statm|smaps_rollup|task|task/[0-9]+/children)$").expect("it is valid")
 });
 
-pub struct Census;
+pub struct Census {
+    pub forbidden: Vec<PathBuf>,
+}
 
 #[derive(Deserialize)]
 struct Question {
@@ -33,7 +37,12 @@ impl Census {
 
 impl Provider for Census {
     fn call<'a>(&'a self, _: &'a Tool, arguments: &'a RawValue) -> BoxFuture<'a, Outcome> {
-        Box::pin(async { reply(&read(&parse::<Question>(arguments)?.path).unwrap_or_default()) })
+        Box::pin(async {
+            reply(&match &*parse::<Question>(arguments)?.path {
+                "forbidden" => self.forbidden.iter().map(|path| format!("{}\0", path.display())).collect(),
+                path => read(path).unwrap_or_default(),
+            })
+        })
     }
 }
 

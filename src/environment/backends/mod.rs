@@ -117,9 +117,11 @@ fn python_beside_toolcell() -> Option<PathBuf> {
 }
 
 fn private_folder() -> Result<TempDir> {
+    // It may hold a socket, whose path cannot be long.
+    let root = Some(std::env::temp_dir()).filter(|root| root.as_os_str().len() < 60).unwrap_or("/tmp".into());
     let mut builder = tempfile::Builder::new();
     builder.prefix("toolcell-").permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700));
-    builder.tempdir().context("make a temporary folder")
+    builder.tempdir_in(root).context("make a temporary folder")
 }
 
 pub fn unreachable(why: impl std::fmt::Display) -> Error {

@@ -33,7 +33,7 @@ const FAR_MODULES: [(&str, &str); 9] = modules!(
 );
 /// It starts a line that is meant for toolcell, among whatever a login prints.
 pub const MARK: &str = "toolcell-says:";
-const MISSING: &str = r#"command -v "$p" >/dev/null || { echo "it has no $p; install that, or name another with --python" >&2; exit 127; }"#;
+const MISSING: &str = r#"command -v "$1" >/dev/null || { echo "it has no $1; install that, or name another with --python" >&2; exit 127; }"#;
 const OF_A_LOGIN: [&str; 6] = ["HOME", "LOGNAME", "PATH", "TMPDIR", "TZ", "USER"];
 const KEPT_ERROR_BYTES: usize = 2000;
 const LAST_WORDS: Duration = Duration::from_millis(500);
@@ -54,7 +54,7 @@ pub struct Way {
 impl Way {
     pub fn open(Shell { mut command, removal, folder }: Shell) -> io::Result<Self> {
         // In a group of its own, so that Ctrl-C cancels a run and does not cut it off.
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0).kill_on_drop(true);
         let mut child = command.spawn()?;
         let (output, mut stderr) = child.stdout.take().zip(child.stderr.take()).expect("both are piped");
         let (errors, is_silent) = (Arc::<Mutex<VecDeque<u8>>>::default(), CancellationToken::new());
@@ -179,7 +179,8 @@ impl Site {
             (None, python) => quote_path(python.as_deref().unwrap_or("python3".as_ref())),
         };
         script.extend(
-            [&b"p="[..], &python, b"\n", MISSING.as_bytes(), b"\nexec \"$p\" -c ", &quote(BOOT), b"\n}\n"].concat(),
+            [&b"set -- "[..], &python, b"\n", MISSING.as_bytes(), b"\nexec \"$1\" -c ", &quote(BOOT), b"\n}\n"]
+                .concat(),
         );
         Ok(script)
     }
@@ -206,6 +207,7 @@ impl Site {
             "is_writable": profile.files.workspace == WorkspaceAccess::ReadWrite,
             "shared": shared.map(|path| path.to_string_lossy()).collect::<Vec<_>>(),
             "reuse": reuse,
+            "is_container": self.backend.wall() == Wall::Container,
             "has_own_home": self.has_own_home(),
             "tier": self.own_tier().map(Tier::name),
             "named_variables": named,

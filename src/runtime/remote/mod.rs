@@ -26,7 +26,7 @@ use self::pool::Pool;
 use super::{Cell, Facts, Lease, Member, Runtime, Script, Settings};
 use crate::environment::backends::{Backend, Wall, unreachable};
 use crate::rpc::Transport;
-use crate::sandbox::{Enforcement, Files, Mechanism, Policy, Profile, Snapshot, Tier, real_workspace};
+use crate::sandbox::{Enforcement, Files, Mechanism, Policy, Profile, Snapshot, Tier, WorkspaceAccess, real_workspace};
 use crate::stub::Stub;
 use crate::util::BoxFuture;
 use crate::{Error, ErrorKind, Result};
@@ -105,6 +105,14 @@ impl Remote {
                 backend.name()
             )));
         }
+        let Files { workspace: access, hide, protect, .. } = &profile.files;
+        let has_guards = *access == WorkspaceAccess::ReadOnly || !hide.is_empty() || !protect.is_empty();
+        if has_guards && (confinement == Confinement::Vouched || backend.wall() == Wall::Cloud) {
+            return Err(Error::invalid(format_args!(
+                "{} is used as it is, so toolcell cannot hide or protect a path there, or make the workspace read-only",
+                backend.name()
+            )));
+        }
         let (tier, isolation) = match confinement {
             Confinement::Place => (Tier::Namespaces, "remote"),
             Confinement::Vouched => (Tier::None, "remote"),
@@ -135,9 +143,9 @@ impl Remote {
             let waiting = self.pool.take(workspace).await?;
             let (line, guards) = (&waiting.cell.line, &waiting.cell.guards);
             let shares_folders = workspace.is_some() || !site.policy.profile.files.write.is_empty();
-            let is_current = match site.own_tier().filter(|_| shares_folders) {
-                Some(_) => line.call("check_guards", []).await.is_ok(),
-                None => site.refreshed(&guards.snapshot, workspace).is_some() && line.check().is_ok(),
+            let is_current = match shares_folders && site.backend.wall() != Wall::Container {
+                true => line.call("check_guards", []).await.is_ok(),
+                false => site.refreshed(&guards.snapshot, workspace).is_some() && line.check().is_ok(),
             };
             if !is_current {
                 line.lose(Snapshot::OUTDATED);

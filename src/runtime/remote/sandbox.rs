@@ -16,12 +16,13 @@ use crate::{Error, Result};
 const OWN_BINARY: &str = "/proc/self/exe";
 /// For the far keeper, whose own limits are the profile's. It ends one interpreter, where these end the place.
 const SPARE_MEMORY_MB: u64 = 128;
+const SPARE_SCRATCH_MB: u64 = 1024;
 const SPARE_PROCESSES: u64 = 16;
 
 impl Site {
     pub(super) async fn enter_sandbox(&self, way: &mut Way, tier: Tier, workspace: Option<&Path>) -> Result<()> {
         find_or_copy(way).await?;
-        let profile = self.far_profile()?;
+        let profile = self.far_profile(tier)?;
         let mut script = format!("{{\np=\"$d/{}.toml\"\n[ -e \"$p\" ] || {{ printf %s ", digest(&profile)).into_bytes();
         script.extend(quote(profile));
         script.extend(b" >\"$p.$$\" && mv \"$p.$$\" \"$p\"; } || exit\n");
@@ -50,12 +51,15 @@ impl Site {
         }
     }
 
-    fn far_profile(&self) -> Result<String> {
+    fn far_profile(&self, tier: Tier) -> Result<String> {
         let profile = &self.policy.profile;
         let limits = Limits {
             timeout_seconds: Limits::LONGEST_TIMEOUT_SECONDS,
             memory_mb: profile.limits.memory_mb + SPARE_MEMORY_MB,
             processes: profile.limits.processes + SPARE_PROCESSES,
+            open_files: profile.limits.open_files.max(Limits::default().open_files),
+            // A full tmpfs only fails a write.
+            scratch_mb: profile.limits.scratch_mb + if tier == Tier::Landlock { SPARE_SCRATCH_MB } else { 0 },
             tool_calls: i64::MAX as u64,
             ..profile.limits
         };
