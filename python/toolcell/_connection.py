@@ -13,7 +13,6 @@ import functools
 import itertools
 import json
 import queue
-import select
 import threading
 import time
 from collections import deque
@@ -29,6 +28,7 @@ from toolcell._errors import (
     ToolDenied,
     ToolError,
 )
+from toolcell._platform import HAS_SIGNALS, WHOLE_WRITE_BYTES
 
 if TYPE_CHECKING:
     from toolcell._remote import Remote
@@ -43,6 +43,9 @@ _STANDBY_SECONDS = 0.005
 _READS_BY_CALLER = 4
 # How often a caller is asked whether its run should stop.
 _WATCH_SECONDS = 0.02
+# A write that takes longer than this is to a server that has hung.
+_WRITE_PATIENCE_SECONDS = 5
+_CANCEL = b'{"jsonrpc":"2.0","method":"cancel","params":{"request":%d}}\n'
 _TYPICAL_REPLY = '{"id":1,"result":{"output":"1\\n","value":null,"duration_seconds":0.1,"artifacts":[]}}'
 _REFUSALS = {
     "busy": BusyError,
@@ -94,6 +97,7 @@ class Connection:
         self.server = server
         self._ids = itertools.count(1)
         self._write_lock = threading.Lock()
+        self._is_closing = False
         # Only the reader uses these three.
         self._chunks: list[bytes] = []
         self._replies: deque[dict[str, Any]] = deque()
@@ -115,6 +119,9 @@ class Connection:
 
     def call(self, method: bytes, params: bytes, request: Request) -> Any:
         """Sends a request and waits for its result. An exception such as Ctrl-C's cancels it."""
+        # Without signals Ctrl-C is noticed only between waits, so they must be short.
+        if not HAS_SIGNALS and not self._is_closing and threading.current_thread() is threading.main_thread():
+            return self.call_watched(method, params, request, None, lambda: False)
         try:
             self._send(method, params, request, will_read=True)
             # After a pause the parser has left the processor's caches. This fetches it back while the script runs.
@@ -177,7 +184,7 @@ class Connection:
 
     def _interrupt(self, request: Request) -> None:
         if request.id in self._pending:
-            self.post(b'{"jsonrpc":"2.0","method":"cancel","params":{"request":%d}}\n' % request.id)
+            self.post(_CANCEL % request.id)
 
     def post(self, line: bytes, *, from_worker: bool = False) -> None:
         """Queues a line. A worker will come to it by itself, so it wakes no other."""
@@ -187,16 +194,30 @@ class Connection:
                 self._wake_if_needed()
 
     def close(self) -> None:
+        # From here a caller reads for itself, since no worker can start while the interpreter exits.
+        self._is_closing = True
+        if not HAS_SIGNALS:
+            self._hang_up()
         self.server.stop()
         # Someone has to read the last replies and the end, even if no request is waiting.
         with contextlib.suppress(ToolcellError):
             self.call(b"describe", b"{}", Request())
 
+    def _hang_up(self) -> None:
+        """The end of its input alone would have the server finish its runs."""
+        if self._write_lock.acquire(timeout=_WRITE_PATIENCE_SECONDS):
+            try:
+                if pending := list(self._pending):
+                    self.server.write(b"".join(_CANCEL % number for number in pending))
+                self.server.end_input()
+            finally:
+                self._write_lock.release()
+
     def _send(self, method: bytes, params: bytes, request: Request, *, will_read: bool) -> None:
         request.id = next(self._ids)
         line = b'{"jsonrpc":"2.0","id":%d,"method":"%b","params":%b}\n' % (request.id, method, params)
         # A short line is written whole or not at all, so Ctrl-C cannot leave half of one.
-        writes_itself = will_read and len(line) <= select.PIPE_BUF
+        writes_itself = will_read and len(line) <= WHOLE_WRITE_BYTES
         request.was_delivered = writes_itself or self.server.is_running()
         with self._lock:
             if self._lost:

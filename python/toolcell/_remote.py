@@ -70,6 +70,9 @@ class Remote:
             return False
         return True
 
+    def end_input(self) -> None:
+        """`stop` is enough."""
+
     def is_running(self) -> bool:
         return self._socket.state is State.OPEN
 

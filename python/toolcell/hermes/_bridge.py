@@ -11,6 +11,7 @@ import tempfile
 import threading
 from io import FileIO
 
+from toolcell._platform import bind_in, receive_streams
 from toolcell.hermes import _connector
 from toolcell.remote._polling import PolledProcess, Run
 from toolcell.remote._streams import carry, one_line
@@ -19,13 +20,7 @@ from toolcell.remote._streams import carry, one_line
 class Bridge:
     def __init__(self, run: Run) -> None:
         self._run, self._folder = run, tempfile.TemporaryDirectory(prefix="toolcell-bridge-")
-        self._listener = socket.socket(socket.AF_UNIX)
-        # Through a descriptor, since a socket's path is limited to about 100 bytes.
-        descriptor = os.open(self._folder.name, os.O_PATH)
-        try:
-            self._listener.bind(f"/proc/self/fd/{descriptor}/socket")
-        finally:
-            os.close(descriptor)
+        self._listener = bind_in(self._folder.name)
         self._listener.listen()
         #: With a far command appended, this is a local one with its streams.
         self.command = [sys.executable, "-IS", _connector.__file__, self._folder.name]
@@ -45,7 +40,7 @@ class Bridge:
 
     def _serve(self, connection: socket.socket) -> None:
         with connection, connection.makefile("rb") as lines, contextlib.suppress(OSError, ValueError):
-            descriptors = socket.recv_fds(connection, 1, 3)[1]
+            descriptors = receive_streams(connection)
             for descriptor in descriptors:
                 os.set_inheritable(descriptor, False)
             streams = [FileIO(descriptor, mode) for descriptor, mode in zip(descriptors, "rww")]

@@ -10,6 +10,8 @@ import sys
 
 
 def main(folder: str, command: list[str]) -> int:
+    if sys.platform == "win32":
+        sys.exit("Windows cannot hand streams over a socket")
     with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as lines:
         try:
             # A socket's path is limited to about 100 bytes.

@@ -10,6 +10,7 @@ import tempfile
 import threading
 
 from toolcell import RefusedError, Sandbox, Session, SessionEndedError
+from toolcell._platform import is_private
 from toolcell.hermes import _settings
 from toolcell.hermes._calls import TOOLS
 from toolcell.hermes._kernels import Walls
@@ -53,7 +54,7 @@ def _claim(folder: str) -> int:
         found = os.lstat(folder)
     except OSError as error:
         raise RefusedError(f"could not make {folder}: {error.strerror}; set TMPDIR to a writable folder") from None
-    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid() or found.st_mode & 0o077:
+    if not stat.S_ISDIR(found.st_mode) or not is_private(found):
         raise RefusedError(
             f"{folder} is not a private folder of this user's; remove it, or set TMPDIR to another place"
         )

@@ -12,6 +12,7 @@ import hermes_constants
 from hermes_cli.config import cfg_get, load_config_readonly
 
 from toolcell import RefusedError
+from toolcell._platform import user_id
 from toolcell.hermes import PLUGIN
 from tools import code_execution_tool, terminal_tool
 
@@ -47,7 +48,7 @@ def current() -> Settings:
     profile, changed = _profile(_get(config, PROFILE_KEY, None), home)
     return Settings(
         home=home,
-        temporary=f"{tempfile.gettempdir()}/toolcell-hermes-{os.geteuid()}-{zlib.crc32(os.fsencode(home)):08x}",
+        temporary=f"{tempfile.gettempdir()}/toolcell-hermes-{user_id()}-{zlib.crc32(os.fsencode(home)):08x}",
         mode=mode,
         python=code_execution_tool._resolve_child_python(mode),
         timeout=_number(config, "timeout", 300, least=0.001),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 import yaml
 
 from toolcell import ToolcellError
+from toolcell._platform import keep_owner
 from toolcell.hermes import PLUGIN, _yaml_edit
 
 _ENABLED, _DISABLED = ("plugins", "enabled"), ("plugins", "disabled")
@@ -78,6 +78,5 @@ def _replace(path: Path, text: str) -> None:
         new.write_bytes(text.encode())
         if path.exists():
             shutil.copymode(path, new)
-            if os.geteuid() == 0:
-                os.chown(new, path.stat().st_uid, path.stat().st_gid)
+            keep_owner(new, path.stat())
         new.replace(path)
