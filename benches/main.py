@@ -16,7 +16,7 @@ from toolcell import Sandbox
 
 
 def main(names: list[str]) -> int:
-    for kind in ("", "server_", "hermes_", "mcp_", "terminal_", "remote_"):
+    for kind in ("", "server_", "hermes_", "mcp_", "terminal_", "remote_", "wasm_"):
         importlib.import_module(f"{kind}workloads")
     if unknown := [name for name in names if name not in WORKLOADS]:
         sys.exit(f"there is no workload {unknown[0]}; there are {', '.join(WORKLOADS)}")
