@@ -79,4 +79,5 @@ async def call(name: str, arguments: dict[str, Any]) -> Any:
     return reply["result"]
 
 
-os.register_at_fork(after_in_child=_open.clear)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_open.clear)

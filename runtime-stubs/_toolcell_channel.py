@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _CHUNK = 1 << 16
+_DO_NOT_WAIT = getattr(_socket, "MSG_DONTWAIT", 0)
 _MAX_SOCKET_PATH = 107
 # Enough to keep the broker busy, and well below what it accepts in the folder.
 _FILES_IN_FLIGHT = 128
@@ -74,6 +75,9 @@ class _SocketChannel(Channel):
         self._socket.sendall(_token.encode() + b"\n")
         self._outgoing = bytearray()
         self._incoming = bytearray()
+        self._watch()
+
+    def _watch(self) -> None:
         self.fd = self._socket.fileno()
         self._reply = select.poll()
         self._reply.register(self.fd, select.POLLIN)
@@ -85,12 +89,12 @@ class _SocketChannel(Channel):
     def pump(self) -> list[Any]:
         if self._outgoing:
             try:  # noqa: SIM105
-                del self._outgoing[: self._socket.send(self._outgoing, _socket.MSG_DONTWAIT)]
+                del self._outgoing[: self._socket.send(self._outgoing, _DO_NOT_WAIT)]
             except BlockingIOError:
                 pass
         self.is_sending = bool(self._outgoing)
         try:
-            chunk = self._receive(_socket.MSG_DONTWAIT)
+            chunk = self._receive(_DO_NOT_WAIT)
         except BlockingIOError:
             return []
         complete, newline, rest = chunk.rpartition(b"\n")
@@ -126,6 +130,21 @@ class _SocketChannel(Channel):
             self._socket.close()
         except OSError:
             pass  # The script closed it.
+
+
+class _WindowsChannel(_SocketChannel):
+    """Windows has no `poll`, and its event loop watches no descriptor."""
+
+    exchange = Channel.exchange
+
+    def _watch(self) -> None:
+        self._socket.setblocking(False)
+
+    def pause(self) -> float:
+        return 0.001
+
+    def wait(self) -> None:
+        select.select([self._socket], [self._socket] * self.is_sending, [])
 
 
 class _FileChannel(Channel):
@@ -186,7 +205,7 @@ def take() -> Channel:
     try:
         return _idle.pop()
     except IndexError:
-        channel = _open()
+        channel = open_channel()
         channel.token = _token
         return channel
 
@@ -195,12 +214,12 @@ def is_current(channel: Channel) -> bool:
     return channel.token == _token
 
 
-def _open() -> Channel:
+def open_channel() -> Channel:
     transport, _, place = _address.partition(":")
     if transport == "file":
         return _FileChannel(place)
     if transport == "tcp":
-        return _SocketChannel(_socket.AF_INET, ("127.0.0.1", int(place)))
+        return (_WindowsChannel if os.name == "nt" else _SocketChannel)(_socket.AF_INET, ("127.0.0.1", int(place)))
     if transport != "uds":
         raise RuntimeError("tools can be called only inside a toolcell run, with TOOLCELL_RPC in the environment")
     if len(os.fsencode(place)) <= _MAX_SOCKET_PATH:
@@ -232,4 +251,5 @@ def close_idle() -> None:
 
 
 adopt_environment()
-os.register_at_fork(after_in_child=close_idle)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=close_idle)

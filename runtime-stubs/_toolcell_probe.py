@@ -29,6 +29,8 @@ def editable_targets() -> "list[str]":
 
 
 def loaded_libraries() -> "list[str]":
+    if sys.platform != "linux":
+        return []
     with open("/proc/self/maps", errors="surrogateescape") as maps:
         paths = {line.split(None, 5)[-1].rstrip("\n") for line in maps}
     return sorted(path for path in paths if path.startswith("/") and ".so" in os.path.basename(path))
@@ -61,6 +63,7 @@ def main() -> None:
     elsewhere = sys.path + editable_targets() + [os.path.realpath(link) for link in links]
     facts = {
         "executable": sys.executable,
+        "base_executable": getattr(sys, "_base_executable", sys.executable),
         "version": sys.version.split()[0],
         "prefixes": sorted({sys.prefix, sys.exec_prefix, sys.base_prefix, sys.base_exec_prefix}),
         "standard_library": standard_library,

@@ -58,9 +58,8 @@ class OutOfTime(KeyboardInterrupt):
 class Shortcut:
     """What a forked cell has from its template: native calls, and a run's end without the slow shutdown."""
 
-    def __init__(self, libc: "Any", keeper: "Any", has_preloads: bool) -> None:
+    def __init__(self, libc: "Any", keeper: "Any", has_preloads: bool, usage: "Callable[[int], Any]") -> None:
         import functools
-        import resource
         import types
 
         self.sample_stub = marshal.dumps(compile(_SAMPLE_STUB, "hermes_tools.py", "exec"))
@@ -69,7 +68,7 @@ class Shortcut:
         self.checkpoint: Callable[[bool], bool] = keeper.toolcell_checkpoint
         self.hibernate: Callable[[], None] = keeper.toolcell_hibernate
         self.written_files: Callable[[], int] = keeper.toolcell_written_files
-        self._usage = resource.getrusage
+        self._usage = usage
         self._has_preloads = has_preloads
         self._module_count = len(_modules)
         self._handlers = []
@@ -82,6 +81,9 @@ class Shortcut:
         self._function = types.FunctionType
         self._inert = {dict, list, tuple, set, types.FunctionType, types.BuiltinFunctionType, _Module, Run, loader}
         self._resumable = {types.GeneratorType, types.CoroutineType, types.AsyncGeneratorType}
+
+    def session(self, private: str) -> "Any":
+        return _modules["_toolcell_forks"].ForkingSession(self, private)
 
     def finish(self, run: "Run") -> bool:
         """Does the part of a shutdown that a script can notice. False if a full one is needed."""
@@ -134,8 +136,12 @@ class Run:
     """A script's `__main__`, and then how it ended."""
 
     def __init__(self, path: str, is_rehearsal: bool = False) -> None:
-        self.path, self.is_rehearsal, self.has_stub = path, is_rehearsal, False
+        self.is_rehearsal, self.has_stub = is_rehearsal, False
         self.clear_outcome()
+        self.begin(path)
+
+    def begin(self, path: str) -> None:
+        self.path = path
         main = _modules["__main__"] = _Module("__main__")
         if "__mp_main__" in _modules:
             _modules["__mp_main__"] = main
@@ -232,12 +238,15 @@ def preload(names: "list[str]", skip: "type[Exception] | tuple[()]" = ()) -> Non
 
 
 def prepare() -> None:
-    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    sys.stdout.reconfigure(line_buffering=True, newline="\n")  # type: ignore[union-attr]
+    sys.stderr.reconfigure(newline="\n")  # type: ignore[union-attr]
     on_interrupt(_interrupt)
 
 
 def on_interrupt(handler: "Callable[[int, FrameType | None], None]") -> None:
-    _signal.signal(_signal.SIGXCPU, handler)
+    # Windows has none, so there a script is killed with no warning.
+    if hasattr(_signal, "SIGXCPU"):
+        _signal.signal(_signal.SIGXCPU, handler)
 
 
 def is_in_script(frame: "FrameType | None") -> bool:
@@ -254,19 +263,52 @@ def _interrupt(number: int, frame: "FrameType | None") -> None:
     raise OutOfTime
 
 
-def serve(shortcut: "Shortcut | None", names: "list[str]") -> "NoReturn":
-    private, import_path, environment, will_wait, expects_calls = receive()
-    os.set_inheritable(CONTROL, False)
+def set_up(private: bytes, import_path: "list[bytes]", environment: "list[tuple[bytes, bytes]]") -> "tuple[str, int]":
+    """Returns the private folder, and the place on `sys.path` for the script's own."""
     for name, value in environment:
-        os.environb[name] = value
-    private = os.fsdecode(private)
+        os.environ[os.fsdecode(name)] = os.fsdecode(value)
     # The workspace follows the standard library, so that no file there can stand in for a part of it.
-    after_standard_library = 1 + max(index for index, path in enumerate(sys.path) if path.endswith("lib-dynload"))
-    sys.path[after_standard_library:after_standard_library] = map(os.fsdecode, import_path)
-    sys.path.insert(0, f"{private}/lib")
+    place = 1 + max(index for index, path in enumerate(sys.path) if path.lower().endswith(("lib-dynload", "\\lib")))
+    sys.path[place:place] = map(os.fsdecode, import_path)
+    folder = os.fsdecode(private)
+    sys.path.insert(0, f"{folder}/lib")
+    sys.argv = [f"{folder}/script.py"]
+    return folder, place + 1
+
+
+def compile_stub(source: bytes) -> bytes:
+    """No user's code has run yet, so the server can trust this and hand it to later cells."""
+    compiled = marshal.dumps(compile(source, "hermes_tools.py", "exec", dont_inherit=True))
+    return b"%d\n%b" % (len(compiled), compiled)
+
+
+def run_once(run: Run, order: "Any", private: str, place: int) -> None:
+    source, path, arguments, wants_value, wants_figures, compiled_stub, refuses_await, prelude = order
+    if path:
+        run.begin(os.fsdecode(path))
+        sys.argv[0] = run.path
+        sys.path.insert(place, os.path.dirname(run.path))
+    if arguments:
+        sys.argv += map(os.fsdecode, arguments)
+    if compiled_stub:
+        load_stub(marshal.loads(compiled_stub), private)
+        run.has_stub = True
+    process = os.getpid()
+    run.execute(source, wants_value, prelude, 0 if refuses_await else _TOP_LEVEL_AWAIT)
+    if os.getpid() != process:
+        sys.exit(run.exit_code)
+    if wants_figures and "matplotlib.pyplot" in _modules:
+        import _toolcell_outcome
+
+        _toolcell_outcome.save_figures(f"{private}/out")
+
+
+def serve(shortcut: "Shortcut | None", names: "list[str]") -> "NoReturn":
+    *setting, will_wait, expects_calls = receive()
+    os.set_inheritable(CONTROL, False)
+    private, place = set_up(*setting)
     preload(names)
-    sys.argv = [f"{private}/script.py"]
-    control, process = os.fstat(CONTROL)[1], os.getpid()
+    control = os.fstat(CONTROL)[1]
     if shortcut:
         _modules["_toolcell_channel"].adopt_environment()
         if will_wait:
@@ -276,39 +318,19 @@ def serve(shortcut: "Shortcut | None", names: "list[str]") -> "NoReturn":
     os.write(CONTROL, b"ready\n")
 
     order = receive()
-    if shortcut and not order:
+    if not order:
         del run
-        _modules["_toolcell_session"].Session(shortcut, private).serve()
+        (shortcut.session if shortcut else __import__("_toolcell_session").Session)(private).serve()
     if len(order) == 1:
-        # No user's code has run yet, so the server can trust this and hand it to later cells.
-        compiled = marshal.dumps(compile(order[0], "hermes_tools.py", "exec", dont_inherit=True))
-        write(CONTROL, b"%d\n%b" % (len(compiled), compiled))
+        say(compile_stub(order[0]))
         order = receive()
-    source, path, arguments, wants_value, wants_figures, compiled_stub, refuses_await, prelude = order
-    if path:
-        run = Run(os.fsdecode(path))
-        sys.argv[0] = run.path
-        sys.path.insert(after_standard_library + 1, os.path.dirname(run.path))
-    if arguments:
-        sys.argv += map(os.fsdecode, arguments)
-    if compiled_stub:
-        load_stub(marshal.loads(compiled_stub), private)
-        run.has_stub = True
-
-    run.execute(source, wants_value, prelude, 0 if refuses_await else _TOP_LEVEL_AWAIT)
-
-    if os.getpid() != process:
-        sys.exit(run.exit_code)
-    if wants_figures and "matplotlib.pyplot" in _modules:
-        import _toolcell_outcome
-
-        _toolcell_outcome.save_figures(f"{private}/out")
+    run_once(run, order, private, place)
     is_finished = shortcut is not None and shortcut.finish(run)
     usage = shortcut.usage() if shortcut and is_finished and run.exit_code == 0 else b"null"
     try:
         # The script may have closed the socket, and opened a file of its own in its place.
         if os.fstat(CONTROL)[1] == control:
-            write(CONTROL, run.report(usage))
+            say(run.report(usage))
             if usage != b"null":
                 # Exiting would take the processor from the result on its way out.
                 _signal.pause()
@@ -321,22 +343,32 @@ def serve(shortcut: "Shortcut | None", names: "list[str]") -> "NoReturn":
     sys.exit(exit_code)
 
 
-def rehearse(shortcut: Shortcut, with_call: bool = False) -> None:
-    """Goes through a run's motions, so that a real one finds its memory already mapped."""
-    output, null = os.dup(1), os.open(os.devnull, os.O_WRONLY)
-    os.dup2(null, 1)
+def run_a_sample(shortcut: Shortcut) -> Run:
+    """It prints."""
     gc.freeze()
     run = Run("rehearsal.py", is_rehearsal=True)
     run.execute(_REHEARSAL, wants_value=True)
     shortcut.finish(run)
+    return run
+
+
+def rehearse(shortcut: Shortcut, with_call: bool = False) -> None:
+    """Goes through a run's motions, so that a real one finds its memory already mapped."""
+    output, null = os.dup(1), os.open(os.devnull, os.O_WRONLY)
+    os.dup2(null, 1)
+    run = run_a_sample(shortcut)
     write(null, run.report(shortcut.usage()))
     os.dup2(output, 1)
     os.close(output)
     os.close(null)
     if with_call:
-        # Until its run begins, the server answers any call with null.
-        load_stub(marshal.loads(shortcut.sample_stub), "")
-        _modules.pop("hermes_tools").sample("a")
+        call_a_sample(shortcut)
+
+
+def call_a_sample(shortcut: Shortcut) -> None:
+    """Until its run begins, the server answers any call with null."""
+    load_stub(marshal.loads(shortcut.sample_stub), "")
+    _modules.pop("hermes_tools").sample("a")
 
 
 def load_stub(code: "CodeType", private: str) -> None:
@@ -353,6 +385,10 @@ def receive() -> "Any":
         parts.append(os.read(CONTROL, min(missing, 1 << 20)) or os._exit(0))
         missing -= len(parts[-1])
     return marshal.loads(b"".join(parts))
+
+
+def say(data: bytes) -> None:
+    write(CONTROL, data)
 
 
 def write(fd: int, data: bytes) -> None:

@@ -6,6 +6,7 @@ import _socket
 import ctypes
 import gc
 import os
+import resource
 import site
 import sys
 import warnings
@@ -46,7 +47,7 @@ def main() -> None:
     if not preload:
         for name in [name for name in sys.modules if name.partition(".")[0] == "ctypes"]:
             del sys.modules[name]
-    shortcut = runner.Shortcut(libc, keeper, has_preloads=bool(preload))
+    shortcut = runner.Shortcut(libc, keeper, has_preloads=bool(preload), usage=resource.getrusage)
     runner.prepare()
     gc.collect()
     for _ in range(8):

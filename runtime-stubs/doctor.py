@@ -16,13 +16,14 @@ def connect(family: int, address: "str | tuple[str, int]") -> None:
 
 def signal_toolcell() -> None:
     # In a PID namespace a low number may be one of the cell's own.
-    if int(process) in (os.getpid(), os.getppid()):
+    # Windows has no signal that does nothing.
+    if sys.platform == "win32" or int(process) in (os.getpid(), os.getppid()):
         raise ProcessLookupError
     os.kill(int(process), 0)
 
 
 def succeeds(attempt: str) -> bool:
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, AttributeError):
         ATTEMPTS[attempt]()
         return True
     return False
@@ -31,7 +32,7 @@ def succeeds(attempt: str) -> bool:
 ATTEMPTS = {
     "reading a file outside the workspace": lambda: os.close(os.open(secret, os.O_RDONLY)),
     "writing to it": lambda: os.close(os.open(secret, os.O_WRONLY)),
-    "changing its mode": lambda: os.chmod(secret, 0o600),
+    "changing its mode": lambda: os.chmod(secret, os.stat(secret).st_mode),
     "connecting to a TCP port of the host's": lambda: connect(socket.AF_INET, ("127.0.0.1", int(port))),
     "connecting to a Unix socket of the host's": lambda: connect(socket.AF_UNIX, unix_socket),
     "signalling a process of the host's": signal_toolcell,

@@ -6,13 +6,13 @@ use std::io::{self, BufRead, Write};
 use std::process::Stdio;
 
 use parking_lot::Mutex;
-use rustix::process::{Resource, Rlimit, Signal};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{Child, ChildStdin, ChildStdout};
 
 use crate::rpc::codec::to_line;
+use crate::sandbox::os;
 
 const MEMORY_BYTES: u64 = 2 << 30;
 const MAX_IDLE: usize = 2;
@@ -52,9 +52,8 @@ impl Workers {
     }
 
     fn start(&self) -> io::Result<Worker> {
-        // This very program, even after an upgrade has replaced its file.
-        let mut command = tokio::process::Command::new("/proc/self/exe");
-        command.arg0("toolcell").args(["parse", self.job]).env_clear().process_group(0).kill_on_drop(true);
+        let mut command = tokio::process::Command::new(os::own_binary()?);
+        os::keep_from_ctrl_c(&mut command).args(["parse", self.job]).env_clear().kill_on_drop(true);
         let mut process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
         let (questions, answers) = process.stdin.take().zip(process.stdout.take()).expect("both are piped");
         Ok(Worker { process, questions, answers: BufReader::new(answers) })
@@ -63,16 +62,9 @@ impl Workers {
 
 /// A worker's life. Each answer may take `seconds` of processor time, and up to one more.
 pub fn serve<Q: DeserializeOwned, A: Serialize>(seconds: u64, answer: impl Fn(Q) -> A) -> io::Result<()> {
-    let limit = |resource, value: u64| {
-        let maximum = rustix::process::getrlimit(resource).maximum;
-        rustix::process::setrlimit(resource, Rlimit { current: Some(value.min(maximum.unwrap_or(value))), maximum })
-    };
-    rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
-    limit(Resource::Core, 0)?;
-    limit(Resource::Data, MEMORY_BYTES)?;
+    os::die_with_parent()?;
     for question in io::stdin().lock().lines() {
-        let used = rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime).tv_sec as u64;
-        limit(Resource::Cpu, used + seconds + 1)?;
+        os::limit_self(seconds + 1, MEMORY_BYTES)?;
         io::stdout().write_all(&to_line(&answer(serde_json::from_str(&question?)?), 0))?;
     }
     Ok(())

@@ -21,6 +21,8 @@ ROOT = pathlib.Path(__file__).parent.parent
 BINARY = os.environ.setdefault("TOOLCELL_BIN", str(ROOT / "target/debug/toolcell"))
 IS_ROOT = os.geteuid() == 0
 NOBODY = 65534
+#: `scripts/test` builds the WebAssembly guest there.
+WASM_STATE = str((ROOT / "target").resolve() / "wasm-state")
 TIERS = ["namespaces", "landlock"]
 
 
@@ -63,6 +65,8 @@ class Machine:
         }
         self.environment |= {"TOOLCELL_LANDLOCK_ABI": str(setup.abi)} if setup.abi else {}
         self.environment |= {} if setup.cgroups else {"TOOLCELL_CGROUPS": "off"}
+        self.environment |= {"XDG_STATE_HOME": WASM_STATE} if setup.tier == "wasm" else {}
+        self.place = {"runtime": "wasm"} if setup.tier == "wasm" else {"isolation": setup.tier}
         self.user = {"user": NOBODY, "group": NOBODY, "extra_groups": []} if setup.as_nobody else {}
         self.binary = shared.binary if setup.as_nobody else BINARY
 
@@ -88,7 +92,7 @@ class Machine:
         return subprocess.run(command, env=self.environment, check=False, **options)
 
     def command(self, *arguments, **options):
-        options = {"python": self.python, "isolation": self.setup.tier, **options}
+        options = {"python": self.python, **self.place, **options}
         several = {name: value if isinstance(value, list) else [value] for name, value in options.items()}
         flags = [f"--{name.replace('_', '-')}={value}" for name, values in several.items() for value in values]
         return [self.binary, "run", *flags, *arguments]
@@ -101,7 +105,7 @@ class Machine:
             return popen([self.binary, *command[1:]], env=self.environment, **self.user, **given)
 
         with mock.patch("subprocess.Popen", as_user):
-            return Sandbox(**{"python": self.python, "isolation": self.setup.tier, **options})
+            return Sandbox(**{"python": self.python, **self.place, **options})
 
     def execute(self, code, stdin="", **options):
         """Runs a script through the setup's door."""

@@ -213,3 +213,5 @@ def test_the_wheel_works_on_the_oldest_python(tmp_path):
         [tmp_path / "venv/bin/python", ROOT / "examples/orders.py"], env={"HOME": str(tmp_path)}
     )
     assert output == b"3 late orders: A-2, A-5, A-8\n"
+    in_the_guest = [tmp_path / "venv/bin/toolcell", "run", "--runtime=wasm", "-c", "import sys\nprint(sys.platform)"]
+    assert subprocess.check_output(in_the_guest, env={"HOME": str(tmp_path)}, stdin=subprocess.DEVNULL) == b"wasi\n"

@@ -61,6 +61,13 @@ def test_runs_and_sessions_share_one_connection(bare, relay):
     assert relay.connections == 1
 
 
+def test_confined_runs_need_no_new_login(bare):
+    """Each run leaves the sandbox as it found it, so the next is a fork of the same process."""
+    with bare.sandbox(isolation="auto") as box:
+        seeds = [value_of(box.execute("hash('differs in each new interpreter')")) for _ in range(8)]
+    assert len(set(seeds)) <= 4
+
+
 def test_sessions_past_the_servers_limit_get_another_connection(bare):
     with (
         Sshd("MaxSessions 2") as sshd,

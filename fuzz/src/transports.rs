@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use toolcell::rpc::lines::{Frame, HEAD_BYTES};
-use toolcell::rpc::socket::Listener;
 use toolcell::rpc::{Handler, Link};
+use toolcell::runtime::native::listener::Listener;
 
 use crate::calls::{messages, new_broker};
 
@@ -95,8 +95,8 @@ pub fn file(data: &[u8]) {
     check(data, async |(link, token), messages, step| {
         let folder = tempfile::tempdir().unwrap();
         let path = |index: usize, kind: &str| folder.path().join(format!("{index}.{kind}"));
-        let serving = tokio::spawn(toolcell::rpc::file::serve(
-            std::fs::File::open(&folder).unwrap().into(),
+        let serving = tokio::spawn(toolcell::runtime::native::mailbox::serve(
+            cap_std::fs::Dir::from_std_file(std::fs::File::open(&folder).unwrap()),
             link.clone(),
             step % 8 == 0,
         ));

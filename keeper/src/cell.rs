@@ -6,7 +6,7 @@
 use std::fs::{self, DirBuilder, File};
 use std::io;
 use std::net::{Ipv4Addr, TcpListener};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::net::UnixListener;
 
@@ -14,6 +14,7 @@ use rustix::fs::{CWD, Mode, OFlags};
 use rustix::process::{DumpableBehavior, Gid, Pid, Resource, Rlimit, Signal, Uid};
 use rustix::thread::{CapabilitySet, CapabilitySets};
 
+use crate::CONTROL_FD;
 use crate::cgroup::Cgroups;
 use crate::failure::{Result, Step};
 use crate::keeper::Keeper;
@@ -21,9 +22,6 @@ use crate::member::Member;
 use crate::supervisor::Supervisor;
 use crate::wire::{self, Report};
 use crate::{Failure, Listener, PROXY_ADDRESS, Plan, Tier, landlock, mounts, private, sys};
-
-/// Where the interpreter finds its socket to the server: out of the way of a script's own files.
-pub const CONTROL_FD: RawFd = 63;
 
 const CONFIRM_PATIENCE: std::time::Duration = std::time::Duration::from_secs(20);
 

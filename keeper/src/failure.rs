@@ -19,8 +19,10 @@ impl Display for Failure {
 
 impl std::error::Error for Failure {}
 
+#[cfg(target_os = "linux")]
 pub(crate) type Result<T> = std::result::Result<T, Failure>;
 
+#[cfg(target_os = "linux")]
 pub(crate) trait Step<T>: Sized {
     /// Names the step in its error: "could not {what}".
     fn step(self, what: impl Display) -> Result<T>;
@@ -31,6 +33,7 @@ pub(crate) trait Step<T>: Sized {
     }
 }
 
+#[cfg(target_os = "linux")]
 impl<T, E: Display> Step<T> for std::result::Result<T, E> {
     fn step(self, what: impl Display) -> Result<T> {
         self.map_err(|cause| Failure { message: format!("could not {what}: {cause}"), tier_missing: false })

@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+/// Where the interpreter finds its socket to the server: out of the way of a script's own files.
+pub const CONTROL_FD: i32 = 63;
 /// Where a cell finds the proxy. The port is above those that the kernel hands out.
 pub const PROXY_ADDRESS: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::LOCALHOST, 61080);
 
@@ -80,7 +82,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub(crate) fn has_terminal(&self) -> bool {
+    pub fn has_terminal(&self) -> bool {
         self.program.as_ref().is_some_and(|program| program.has_terminal)
     }
 }

@@ -62,7 +62,8 @@ def _forget_parents_servers() -> None:
     _live.clear()
 
 
-os.register_at_fork(after_in_child=_forget_parents_servers)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_parents_servers)
 
 
 def _far_path(path: Path | None) -> str | None:
@@ -89,6 +90,7 @@ class _Base:
         setenv: Mapping[str, str] | Iterable[str] = (),
         allow_host: str | Iterable[str] = (),
         transport: Literal["uds", "tcp", "file"] | None = None,
+        runtime: Literal["native", "wasm"] | None = None,
         isolation: Literal["auto", "namespaces", "landlock", "remote", "none"] | None = None,
         env: str | None = None,
         env_options: str | Iterable[str] = (),
@@ -141,11 +143,12 @@ class _Base:
             "audit-log": [absolute(audit_log)],
             "state-dir": [absolute(state_dir)],
             "profile": [profile if profile in ("default", "strict", "hermes") else absolute(profile)],
-            "python": [absolute(python) if is_local and os.sep in os.fspath(python or "") else python],
+            "python": [absolute(python) if is_local and os.path.dirname(python or "") else python],
             "timeout": [timeout],
             "memory-mb": [memory_mb],
             "max-concurrency": [max_concurrency],
             "transport": [transport],
+            "runtime": [runtime],
             "isolation": [isolation],
             "env": [env],
             "env-option": several(env_options),

@@ -11,8 +11,8 @@ import stat
 import struct
 import types
 
+import _toolcell_forks as forks
 import _toolcell_runner as runner
-import _toolcell_session as session
 import _toolcell_tree as tree
 
 _RIGHTS = (_socket.SOL_SOCKET, _socket.SCM_RIGHTS)
@@ -26,7 +26,7 @@ class Shortcut(runner.Shortcut):
         keeper = types.SimpleNamespace(
             toolcell_checkpoint=_checkpoint, toolcell_hibernate=int, toolcell_written_files=_written_files
         )
-        super().__init__(libc, keeper, has_preloads=True)
+        super().__init__(libc, keeper, has_preloads=True, usage=int)
 
     def usage(self) -> bytes:
         """The interpreter exits, since its keeper's account takes no longer to arrive than its own would."""
@@ -64,9 +64,9 @@ def _checkpoint(as_sibling: bool) -> bool:
     caller = os.getpid()
     try:
         keeper, settled, settling = ours = [*_receive_descriptors(runner.CONTROL, 1), *os.pipe()]
-        if not (child := session.fork()):
+        if not (child := forks.fork()):
             # The keeper adopts it, so that a script cannot wait for it.
-            if as_sibling and session.fork():
+            if as_sibling and forks.fork():
                 os._exit(0)
             os.close(settled)
             _sleep(keeper, settling)

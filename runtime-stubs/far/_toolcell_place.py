@@ -19,6 +19,7 @@ import sys
 import tempfile
 
 import _toolcell_copy as copy
+import _toolcell_forks as forks
 import _toolcell_keeper as keeper
 import _toolcell_residue as residue
 import _toolcell_runner as runner
@@ -174,7 +175,7 @@ def _keep_cells(terms: Terms, temporary: str, left: residue.Residue | None, is_r
             # Only this process could adopt a checkpoint, and the container goes with it.
             keeper.keep(terms, private, False)
         is_private = tree.set_private(True)
-        if not (pid := session.fork()):
+        if not (pid := forks.fork()):
             # The landlock tier's supervisor must read its memory, and no script there can.
             tree.set_private(terms.tier != "landlock")
             keeper.keep(terms, private, is_reusable)

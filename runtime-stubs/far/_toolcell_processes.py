@@ -14,8 +14,8 @@ import tempfile
 import termios
 
 import _toolcell_copy as copy
+import _toolcell_forks as forks
 import _toolcell_runner as runner
-import _toolcell_session as session
 import _toolcell_tree as tree
 from _toolcell_wire import Stream
 
@@ -164,7 +164,7 @@ class Process:
 
     def _fork(self, fds: list[int], then: Callable[[], NoReturn]) -> None:
         try:
-            self.pid = session.fork()
+            self.pid = forks.fork()
             if not self.pid:
                 try:
                     self._enter(fds)

@@ -4,7 +4,6 @@
 use std::fs::File;
 use std::io::Write;
 use std::net::IpAddr;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
@@ -27,7 +26,7 @@ pub struct AuditLog {
 
 impl AuditLog {
     pub fn appending_to(path: &Path) -> Result<Self> {
-        let file = File::options().append(true).create(true).mode(0o600).open(path);
+        let file = crate::sandbox::os::private_file().append(true).create(true).open(path);
         Ok(AuditLog { file: Some(file.blame(format_args!("audit log {}", path.display()))?), is_broken: false.into() })
     }
 

@@ -8,9 +8,10 @@ use serde::Serialize;
 use serde_json::{Map, Value};
 
 use super::options::SandboxOptions;
-use crate::engine::{Engine, Isolation, Mode, Request, Script};
+use crate::engine::{Engine, Isolation, Mode, Request, RuntimeKind, Script};
 use crate::error::Context;
-use crate::sandbox::{Machine, Mechanism};
+use crate::runtime::Platform;
+use crate::sandbox::{Mechanism, os};
 use crate::{Error, Result};
 
 const PROBE: &str = include_str!("../../runtime-stubs/doctor.py");
@@ -28,11 +29,13 @@ pub struct Arguments {
 #[derive(Serialize)]
 struct Findings {
     python: String,
+    system: String,
     kernel: String,
     landlock_abi: u8,
     /// The tier that `--isolation auto` takes.
     isolation: Option<&'static str>,
     tiers: Vec<TierFindings>,
+    wasm: TierFindings,
 }
 
 #[derive(Serialize)]
@@ -60,50 +63,61 @@ struct Trial {
 }
 
 pub async fn doctor(arguments: Arguments) -> Result<u8> {
-    let control = try_tier(Isolation::None, &arguments).await?;
-    let landlock_abi = Machine::detect()?.landlock_abi;
-    let mut tiers = Vec::new();
-    for (name, isolation) in [("namespaces", Isolation::Namespaces), ("landlock", Isolation::Landlock)] {
-        let mut tier = TierFindings { name, works: false, stopped: Vec::new(), limits: None, problem: None, fix: None };
-        match try_tier(isolation, &arguments).await {
-            Ok(Trial { reached, limits, .. }) => {
-                let possible =
-                    control.reached.iter().filter(|(_, reached)| **reached == true).map(|(attempt, _)| attempt.clone());
-                let (stopped, open): (Vec<_>, Vec<_>) =
-                    possible.partition(|attempt| reached.get(attempt) == Some(&false.into()));
-                tier.problem = (!open.is_empty()).then(|| format!("it did not stop {}", open.join(", or ")));
-                (tier.works, tier.stopped, tier.limits) = (open.is_empty(), stopped, Some(limits));
-            }
-            Err(error) => {
-                let last_line = error.message.lines().last().unwrap_or_default().trim();
-                tier.problem = Some(last_line.trim_start_matches(name).trim_start_matches(": ").into());
-                tier.fix = fix(isolation, landlock_abi);
-            }
-        }
-        tiers.push(tier);
+    let platform = Platform::detect()?;
+    let (landlock_abi, mut tiers) = (platform.landlock_abi(), Vec::new());
+    let control = try_tier(RuntimeKind::Native, Isolation::None, &arguments).await;
+    // Off Linux the WebAssembly runtime may be all that there is, and it needs no Python.
+    let control = if landlock_abi.is_some() { Some(control?) } else { control.ok() };
+    for &(name, isolation) in platform.tiers() {
+        let trial = try_tier(RuntimeKind::Native, isolation, &arguments).await;
+        let fix = landlock_abi.filter(|_| trial.is_err()).and_then(|abi| fix(isolation, abi));
+        tiers.push(TierFindings { fix, ..judge(name, trial, control.as_ref()) });
     }
-    let isolation = tiers.iter().find(|tier| tier.limits.is_some()).filter(|tier| tier.works).map(|tier| tier.name);
-    let kernel = rustix::system::uname().release().to_string_lossy().into_owned();
-    let findings = Findings { python: control.python, kernel, landlock_abi, isolation, tiers };
+    let wasm = judge("wasm", try_tier(RuntimeKind::Wasm, Isolation::Auto, &arguments).await, control.as_ref());
+    let mut usual = tiers.iter().chain(landlock_abi.is_none().then_some(&wasm));
+    let isolation = usual.find(|tier| tier.limits.is_some()).filter(|tier| tier.works).map(|tier| tier.name);
+    let ([system, kernel, _], python) =
+        (os::system(), control.map_or("was not found".into(), |control| control.python));
+    let findings = Findings { python, system, kernel, landlock_abi: landlock_abi.unwrap_or(0), isolation, tiers, wasm };
     let text = if arguments.json { crate::rpc::codec::to_line(&findings, 0) } else { in_words(&findings).into() };
     let _ = std::io::stdout().write_all(&text);
     Ok(u8::from(isolation.is_none()))
 }
 
-async fn try_tier(isolation: Isolation, arguments: &Arguments) -> Result<Trial> {
+/// Without a `control`, every attempt is taken to be possible.
+fn judge(name: &'static str, trial: Result<Trial>, control: Option<&Trial>) -> TierFindings {
+    let tier = TierFindings { name, works: false, stopped: Vec::new(), limits: None, problem: None, fix: None };
+    match trial {
+        Ok(Trial { reached, limits, .. }) => {
+            let is_possible =
+                |attempt: &&String| control.is_none_or(|control| control.reached.get(*attempt) == Some(&true.into()));
+            let (stopped, open): (Vec<_>, Vec<_>) =
+                reached.keys().filter(is_possible).cloned().partition(|attempt| reached[attempt] == false);
+            let problem = (!open.is_empty()).then(|| format!("it did not stop {}", open.join(", or ")));
+            TierFindings { works: open.is_empty(), stopped, limits: Some(limits), problem, ..tier }
+        }
+        Err(error) => {
+            let last_line = error.message.lines().last().unwrap_or_default().trim();
+            TierFindings { problem: Some(last_line.trim_start_matches(name).trim_start_matches(": ").into()), ..tier }
+        }
+    }
+}
+
+async fn try_tier(kind: RuntimeKind, isolation: Isolation, arguments: &Arguments) -> Result<Trial> {
     const WHAT: &str = "set up the probe";
     let folder = tempfile::Builder::new().prefix("toolcell-").tempdir().context(WHAT)?;
     let (secret, socket) = (folder.path().join("secret"), folder.path().join("socket"));
     std::fs::write(&secret, "").context(WHAT)?;
     // One that cannot be made here fails unconfined too, and so is not reported as stopped.
-    let _unix = std::os::unix::net::UnixListener::bind(&socket);
+    let _unix = os::listen_on_unix_socket(&socket);
     let tcp = std::net::TcpListener::bind("127.0.0.1:0");
     let port = tcp.as_ref().ok().and_then(|listener| listener.local_addr().ok()).map_or(0, |address| address.port());
+    let secret = if kind == RuntimeKind::Wasm { os::guest_path(&secret).into() } else { secret };
     let probe_arguments =
         vec![secret.into(), socket.into(), port.to_string().into(), std::process::id().to_string().into()];
 
     let mut options = SandboxOptions::default();
-    (options.python, options.isolation) = (arguments.python.clone(), isolation);
+    (options.python, options.isolation, options.runtime) = (arguments.python.clone(), isolation, Some(kind));
     let engine = Engine::start(options.into_config(Mode::Once { stdin: None, merges_output: false })?).await?;
     let script = Script { source: PROBE.into(), arguments: probe_arguments, wants_value: true, ..Script::default() };
     let result = engine.execute_alone(Request::new(script, Arc::new(engine.toolbox.allowlist(&[], None, None)?))).await;
@@ -146,9 +160,11 @@ fn fix(isolation: Isolation, landlock_abi: u8) -> Option<String> {
 }
 
 fn in_words(findings: &Findings) -> String {
-    let Findings { python, kernel, landlock_abi, isolation, tiers } = findings;
-    let mut lines = vec![format!("Python {python}"), format!("Linux {kernel}, using Landlock ABI {landlock_abi}")];
-    for tier in tiers {
+    let Findings { python, system, kernel, landlock_abi, isolation, tiers, wasm } = findings;
+    let under_windows = if kernel.to_lowercase().contains("microsoft") { " (WSL2)" } else { "" };
+    let landlock = if system == "Linux" { format!(", using Landlock ABI {landlock_abi}") } else { String::new() };
+    let mut lines = vec![format!("Python {python}"), format!("{system} {kernel}{under_windows}{landlock}")];
+    for tier in tiers.iter().chain([wasm]) {
         lines.push(format!("\n{}: {}", tier.name, if tier.works { "works" } else { "does not work" }));
         lines.extend(tier.stopped.iter().map(|attempt| format!("  stops {attempt}")));
         if let Some(HeldBy { memory, processes, scratch }) = &tier.limits {
@@ -160,12 +176,15 @@ fn in_words(findings: &Findings) -> String {
         lines.extend(tier.problem.iter().map(|problem| format!("  because: {problem}")));
         lines.extend(tier.fix.iter().map(|fix| format!("  to mend it: {fix}")));
     }
-    if tiers.iter().filter_map(|tier| tier.limits.as_ref()).any(|limits| limits.memory == Mechanism::Watchdog) {
+    if system == "Linux"
+        && tiers.iter().filter_map(|tier| tier.limits.as_ref()).any(|limits| limits.memory == Mechanism::Watchdog)
+    {
         lines.push("\nFor the kernel to hold the memory limit, start toolcell alone in a cgroup of its own:".into());
         lines.push("  systemd-run --user --scope -p Delegate=yes toolcell ...".into());
     }
     lines.push(match isolation {
         Some(tier) => format!("\nScripts run in the {tier} tier.\n"),
+        None if wasm.works => "\nNo tier works here, so toolcell runs scripts only with --runtime wasm.\n".into(),
         None => "\nNo tier works here, so toolcell refuses to run scripts.\n".into(),
     });
     lines.join("\n")

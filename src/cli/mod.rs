@@ -6,13 +6,12 @@ mod hermes;
 mod options;
 mod run;
 mod serve;
-mod stdin;
+mod wasm;
 
 use std::io::IsTerminal;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
@@ -50,6 +49,8 @@ enum Command {
     Doctor(doctor::Arguments),
     /// Have the Hermes agent's `execute_code` run in toolcell, undo that, or prove that it does
     Hermes(hermes::Arguments),
+    /// Build the WebAssembly guest, which a wheel carries and a plain cargo build lacks. It needs Python and pip
+    BuildWasm(wasm::Arguments),
     #[command(hide = true, subcommand)]
     Parse(Parsed),
 }
@@ -86,6 +87,7 @@ pub fn main() -> ExitCode {
                     Command::Serve(arguments) => serve::serve(*arguments).await,
                     Command::Mcp(sandbox) => serve::mcp(*sandbox).await,
                     Command::Hermes(arguments) => hermes::hermes(arguments),
+                    Command::BuildWasm(arguments) => wasm::build(arguments),
                     Command::Doctor(arguments) => doctor::doctor(arguments).await,
                     Command::Parse(_) => unreachable!("a worker has no runtime"),
                 }
@@ -151,15 +153,6 @@ async fn start_engine(config: Config) -> Result<Engine> {
     Ok(engine)
 }
 
-/// Completes at SIGINT or SIGTERM.
 fn told_to_stop() -> Result<impl Future<Output = ()>> {
-    let [interrupt, terminate] =
-        [SignalKind::interrupt(), SignalKind::terminate()].map(|kind| signal(kind).context("listen for signals"));
-    let (mut interrupt, mut terminate) = (interrupt?, terminate?);
-    Ok(async move {
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-        }
-    })
+    crate::sandbox::os::told_to_stop().context("listen for signals")
 }

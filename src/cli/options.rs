@@ -2,12 +2,12 @@
 
 use std::path::PathBuf;
 
-use crate::engine::{Capacity, Config, Isolation, Mode};
+use crate::engine::{Capacity, Config, Isolation, Mode, RuntimeKind};
 use crate::environment::backends::{Address, Destination};
 use crate::error::Context;
 use crate::rpc::Transport;
 use crate::runtime::Settings;
-use crate::sandbox::{Limits, Profile};
+use crate::sandbox::{Limits, Profile, os};
 use crate::terminal::Archive;
 use crate::{Error, Result};
 
@@ -64,6 +64,9 @@ pub struct SandboxOptions {
     /// How tool calls leave the cell
     #[arg(long, value_enum, default_value_t)]
     transport: Transport,
+    /// What runs scripts [default: native, or on Windows wasm]
+    #[arg(long, value_enum)]
+    pub runtime: Option<RuntimeKind>,
     /// How scripts are confined
     #[arg(long, value_enum, default_value_t)]
     pub isolation: Isolation,
@@ -117,8 +120,7 @@ impl SandboxOptions {
             // A container has another interpreter, but the host goes on running these.
             let prefix = self.host_python.as_deref().and_then(|python| python.parent()?.parent());
             let prefixes = std::env::var_os("VIRTUAL_ENV").map(PathBuf::from).into_iter().chain(prefix.map(Into::into));
-            let parts = |prefix: PathBuf| ["bin", "lib", "pyvenv.cfg"].map(|part| prefix.join(part));
-            profile.files.protect.extend(prefixes.flat_map(parts));
+            profile.files.protect.extend(prefixes.flat_map(crate::runtime::parts_of_prefix));
         }
         let idle = Limits::timeout(self.env_idle.unwrap_or(USUAL_IDLE_SECONDS)).blame("--env-idle")?;
         let (options, host_python) = (self.env_option.into_iter().map(Into::into).collect(), self.host_python);
@@ -128,6 +130,7 @@ impl SandboxOptions {
         Ok(Config {
             profile,
             isolation: self.isolation,
+            kind: self.runtime,
             tools: names(self.tools),
             mcp_config: self.mcp_config,
             workspace: self.workspace,
@@ -144,7 +147,7 @@ fn names(list: Vec<String>) -> Vec<String> {
     list.iter().map(|name| name.trim().to_owned()).filter(|name| !name.is_empty()).collect()
 }
 
-fn default_state_dir() -> Option<PathBuf> {
+pub fn default_state_dir() -> Option<PathBuf> {
     let named = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-    Some(named.or_else(|| Some(std::env::home_dir()?.join(".local/state")))?.join("toolcell"))
+    Some(named.or_else(os::state_home)?.join("toolcell"))
 }

@@ -2,7 +2,6 @@
 
 use std::ffi::OsString;
 use std::io::{Read, Write};
-use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -11,7 +10,7 @@ use futures_util::future::OptionFuture;
 use super::options::SandboxOptions;
 use crate::engine::{FailureKind, Mode, Request, RunResult, Script, Streams, source_of_text};
 use crate::error::Context;
-use crate::sandbox::Snapshot;
+use crate::sandbox::{Snapshot, os};
 use crate::tools::Census;
 use crate::util::shell_exit_code;
 use crate::{Error, Result};
@@ -40,8 +39,9 @@ pub struct Arguments {
 
 pub async fn run(Arguments { file, code, json, for_keeper, sandbox, arguments }: Arguments) -> Result<u8> {
     let is_piped = file.as_deref() == Some(Path::new("-"));
-    let stdin = if is_piped { None } else { super::stdin::for_script().context("pass standard input on")? };
-    let config = sandbox.into_config(Mode::Once { stdin, merges_output: !json && outputs_are_one() })?;
+    let stdin = if is_piped { None } else { os::stdin_for_script().context("pass standard input on")? };
+    let mut config = sandbox.into_config(Mode::Once { stdin, merges_output: !json && os::outputs_are_one() })?;
+    config.profile.process.is_keeper = for_keeper;
     // One byte more than is allowed, for the engine to refuse.
     let read = |from: &mut dyn Read| {
         let mut source = Vec::new();
@@ -49,11 +49,11 @@ pub async fn run(Arguments { file, code, json, for_keeper, sandbox, arguments }:
     };
     let (source, path) = match (code, file) {
         (Some(code), _) => {
-            (source_of_text(String::from_utf8(code.into_vec()).blame("the script given with -c")?), None)
+            (source_of_text(String::from_utf8(code.into_encoded_bytes()).blame("the script given with -c")?), None)
         }
         (_, Some(file)) if !is_piped => (
             std::fs::File::open(&file).and_then(|mut opened| read(&mut opened)).blame(file.display())?,
-            file.canonicalize().ok(),
+            os::real_path(&file).ok(),
         ),
         _ => (read(&mut std::io::stdin()).blame("standard input")?, None),
     };
@@ -84,11 +84,6 @@ pub async fn run(Arguments { file, code, json, for_keeper, sandbox, arguments }:
     }
     engine.shut_down().await;
     outcome.map(|result| shell_exit_code(result.exit_code) as u8)
-}
-
-fn outputs_are_one() -> bool {
-    let identity = |stream| rustix::fs::fstat(stream).ok().map(|stat| (stat.st_dev, stat.st_ino));
-    identity(rustix::stdio::stdout()) == identity(rustix::stdio::stderr())
 }
 
 /// Says what the script's own output does not.

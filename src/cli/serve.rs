@@ -7,8 +7,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use rustix::process::{PidfdFlags, Resource};
-use tokio::io::Interest;
 use tokio_util::sync::CancellationToken;
 
 use super::options::SandboxOptions;
@@ -16,6 +14,7 @@ use super::{start_engine, told_to_stop};
 use crate::engine::{Capacity, Config, Mode};
 use crate::error::Context;
 use crate::sandbox::Limits;
+use crate::sandbox::os::{parent_gone, raise_open_files};
 use crate::server::http::guard::{ADMIN, Access};
 use crate::server::http::{Server, tls};
 use crate::util::random_hex;
@@ -84,10 +83,12 @@ fn seconds(text: &str) -> Result<Duration> {
 }
 
 pub async fn serve(mut arguments: Arguments) -> Result<u8> {
+    // Each cell holds about a dozen descriptors here.
     raise_open_files();
     let orphaned = CancellationToken::new();
     if arguments.exit_with_parent {
-        watch_parent(orphaned.clone()).context("watch the parent process")?;
+        let (gone, orphaned) = (parent_gone().context("watch the parent process")?, orphaned.clone());
+        tokio::spawn(gone.map(move |()| orphaned.cancel()));
     }
 
     let mut config = std::mem::take(&mut arguments.sandbox).into_config(Mode::Warm)?;
@@ -117,13 +118,6 @@ pub async fn mcp(sandbox: SandboxOptions) -> Result<u8> {
     crate::server::mcp::serve_stdio(engine.clone(), told_to_stop()?).await;
     engine.shut_down().await;
     Ok(0)
-}
-
-/// Each cell holds about a dozen descriptors here.
-fn raise_open_files() {
-    let mut open_files = rustix::process::getrlimit(Resource::Nofile);
-    open_files.current = open_files.maximum;
-    let _ = rustix::process::setrlimit(Resource::Nofile, open_files);
 }
 
 async fn listen(arguments: Arguments, config: Config, orphaned: CancellationToken) -> Result<()> {
@@ -197,17 +191,4 @@ fn announce(path: &Path, port: u16, token: &str) -> Result<tempfile::TempPath> {
         tempfile::TempPath::try_from_path(path)
     };
     write().blame(format_args!("--ready-file {}", path.display()))
-}
-
-/// Not the kernel's parent-death signal, which comes when the thread that started this process ends.
-fn watch_parent(orphaned: CancellationToken) -> std::io::Result<()> {
-    let parent = rustix::process::getppid().ok_or_else(|| std::io::Error::other("it is outside this PID namespace"))?;
-    let pidfd = crate::rpc::wakeups::reader(rustix::process::pidfd_open(parent, PidfdFlags::empty())?)?;
-    tokio::spawn(async move {
-        if rustix::process::getppid() == Some(parent) {
-            let _ = pidfd.ready(Interest::READABLE).await;
-        }
-        orphaned.cancel();
-    });
-    Ok(())
 }

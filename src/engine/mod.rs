@@ -36,7 +36,7 @@ pub use self::result::{Artifact, FailureKind, RunResult, Status, Truncated, Vari
 use self::run::Run;
 pub use self::session::{Session, SessionOptions};
 pub use self::sessions::{Owner, Sessions};
-pub use self::start::{Capacity, Config, Isolation};
+pub use self::start::{Capacity, Config};
 use self::tidy::Tidier;
 pub use self::verdict::signal_name;
 use self::vigil::Vigil;
@@ -44,7 +44,7 @@ use crate::Result;
 use crate::broker::AuditLog;
 pub use crate::runtime::source::source_of_text;
 use crate::runtime::{Facts, Runtime};
-pub use crate::runtime::{Mode, Script};
+pub use crate::runtime::{Isolation, Mode, RuntimeKind, Script};
 use crate::sandbox::{Limits, Policy, Snapshot};
 use crate::tools::Toolbox;
 

@@ -130,7 +130,7 @@ impl<'a> Overflow<'a> {
     /// The file's path, and what to say of it in the output.
     async fn finish(self) -> Option<(String, String)> {
         tokio::task::spawn_blocking(self.file?.commit()).await.ok()?.ok()?;
-        let (path, bytes) = (self.folder.root().join(self.name).to_string_lossy().into_owned(), self.written);
+        let (path, bytes) = (format!("{}/{}", self.folder.root().display(), self.name), self.written);
         let part = if self.room == 0 { format!("the first {bytes} bytes are") } else { "all of it is".into() };
         let note = format!("; {part} in {path}");
         Some((path, note))

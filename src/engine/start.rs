@@ -1,38 +1,23 @@
-//! From a configuration to an engine: chooses the runtime, and the strongest isolation that it has.
+//! From a configuration to an engine.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Engine, Metrics, Queue, Sessions, Tidier, Vigil};
+use crate::Result;
 use crate::broker::AuditLog;
-use crate::environment::backends::{Backend, Destination, Wall};
-use crate::runtime::native::{Interpreter, Native};
-use crate::runtime::remote::{Confinement, Remote};
-use crate::runtime::{Runtime, Settings};
-use crate::sandbox::{Machine, Policy, Profile, Tier, real_workspace};
+use crate::environment::backends::{Destination, Wall};
+use crate::runtime::{Isolation, Platform, RuntimeKind, Settings, Site};
+use crate::sandbox::{Profile, real_workspace};
 use crate::terminal::{self, Archive, rules};
 use crate::tools::{Toolbox, mcp};
-use crate::{Error, ErrorKind, Result};
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
-pub enum Isolation {
-    /// The strongest tier that this machine has, and never `none`
-    #[default]
-    Auto,
-    /// Namespaces, Landlock and seccomp
-    Namespaces,
-    /// Landlock and seccomp
-    Landlock,
-    /// The environment that --env names, such as a container
-    Remote,
-    /// No confinement: the script can do whatever you can
-    None,
-}
 
 pub struct Config {
     pub profile: Profile,
     pub isolation: Isolation,
+    /// `None` is the platform's usual one.
+    pub kind: Option<RuntimeKind>,
     /// The tools to grant. With none named, all of the MCP servers' are.
     pub tools: Vec<String>,
     pub mcp_config: Option<PathBuf>,
@@ -67,6 +52,7 @@ impl Engine {
         let Config {
             mut profile,
             isolation,
+            kind,
             tools,
             mcp_config,
             workspace,
@@ -82,8 +68,7 @@ impl Engine {
         let sees_host = backend.as_ref().is_none_or(|backend| backend.wall() == Wall::Container);
         let workspace = workspace.map(|path| if sees_host { real_workspace(&path) } else { Ok(path) }).transpose()?;
         let audit = Arc::new(audit_log.as_deref().map(AuditLog::appending_to).transpose()?.unwrap_or_default());
-        // Before the interpreter is probed, since a cgroup can be handed down only while it holds no other process.
-        let machine = backend.is_none().then(Machine::detect).transpose()?;
+        let platform = backend.is_none().then(Platform::detect).transpose()?;
         let mut addresses = mcp_config.as_deref().map(mcp::config::load).transpose()?.unwrap_or_default();
         let archive = settings.state_dir.as_ref().map(|state| state.join(Archive::FOLDER));
         if sees_host {
@@ -99,10 +84,10 @@ impl Engine {
         let archive =
             archive.filter(|folder| profile.terminal.is_granted && Archive::prepare(folder).is_ok()).map(Arc::from);
 
-        let site = Site { profile, isolation, settings: Arc::new(settings), workspace: workspace.as_deref() };
-        let runtime = match (backend.zip(idle), machine) {
+        let site = Site { profile, kind, isolation, settings: Arc::new(settings), workspace: workspace.as_deref() };
+        let runtime = match (backend.zip(idle), platform) {
             (Some((backend, idle)), _) => site.remote(backend, idle).await?,
-            (None, machine) => site.native(machine.expect("it is detected where there is no back end")).await?,
+            (None, platform) => site.local(platform.expect("it is detected where there is no back end")).await?,
         };
         // Asking takes longer than a one-off run can spare.
         let cores = (capacity.runs > 1).then(std::thread::available_parallelism);
@@ -121,76 +106,5 @@ impl Engine {
             tidier: Tidier::default(),
             vigil: Vigil::new(cores),
         })
-    }
-}
-
-struct Site<'a> {
-    profile: Profile,
-    isolation: Isolation,
-    settings: Arc<Settings>,
-    workspace: Option<&'a Path>,
-}
-
-impl Site<'_> {
-    async fn native(&self, machine: Machine) -> Result<Arc<dyn Runtime>> {
-        let Site { profile, settings, workspace, .. } = self;
-        if self.isolation == Isolation::Remote {
-            return Err(Error::invalid("--isolation remote needs an --env that is not local"));
-        }
-        let interpreter = Arc::new(Interpreter::find(settings.python.as_deref(), settings.state_dir.as_deref()).await?);
-        let start = |tier| {
-            let (policy, interpreter) = (Policy::new(tier, profile.clone(), machine.clone()), interpreter.clone());
-            async move { Ok(Arc::new(Native::start(settings.clone(), policy?, interpreter, *workspace).await?) as _) }
-        };
-        self.strongest("`toolcell doctor` says how to mend that", start).await
-    }
-
-    async fn remote(&self, backend: Arc<dyn Backend>, idle: Duration) -> Result<Arc<dyn Runtime>> {
-        let start = |confinement| {
-            let (profile, settings) = (self.profile.clone(), self.settings.clone());
-            let starting = Remote::start(backend.clone(), confinement, profile, settings, self.workspace, idle);
-            async move { Ok(starting.await? as Arc<dyn Runtime>) }
-        };
-        let name = backend.name();
-        let started = match (backend.wall(), self.isolation) {
-            (Wall::Container | Wall::Cloud, Isolation::Namespaces | Isolation::Landlock) => Err(Error::invalid(
-                format_args!("{name} is its own sandbox, and has neither of toolcell's tiers; leave --isolation out"),
-            )),
-            (Wall::Container | Wall::Cloud, _) => start(Confinement::Place).await,
-            (Wall::Unknown, Isolation::Remote) => start(Confinement::Vouched).await,
-            (Wall::None, Isolation::Remote) => Err(Error::invalid(format_args!(
-                "{name} confines nothing by itself; in place of `--isolation remote`, say auto or none"
-            ))),
-            (Wall::None | Wall::Unknown, _) => {
-                let way = "on the far side; `--isolation none` runs them there unconfined";
-                self.strongest(way, |tier| start(Confinement::Tier(tier))).await
-            }
-        };
-        if started.is_err() {
-            backend.close().await;
-        }
-        started
-    }
-
-    async fn strongest<F>(&self, way: &str, start: impl Fn(Tier) -> F) -> Result<Arc<dyn Runtime>>
-    where
-        F: Future<Output = Result<Arc<dyn Runtime>>>,
-    {
-        let tiers: &[Tier] = match self.isolation {
-            Isolation::Auto | Isolation::Remote => &[Tier::Namespaces, Tier::Landlock],
-            Isolation::Namespaces => &[Tier::Namespaces],
-            Isolation::Landlock => &[Tier::Landlock],
-            Isolation::None => &[Tier::None],
-        };
-        let mut reasons = String::new();
-        for &tier in tiers {
-            match start(tier).await {
-                Err(error) if error.kind == ErrorKind::Unavailable => {
-                    reasons += &format!("\n  {}: {error}", tier.name())
-                }
-                started => return started,
-            }
-        }
-        Err(Error::unavailable(format_args!("scripts cannot be confined as asked ({way}){reasons}")))
     }
 }

@@ -24,7 +24,7 @@ impl Tidier {
                 seen = now;
                 tokio::time::sleep(QUIET).await;
             }
-            toolcell_keeper::release_free_memory();
+            crate::sandbox::os::release_free_memory();
         });
     }
 }

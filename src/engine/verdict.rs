@@ -6,7 +6,7 @@ use toolcell_keeper::wire::Ending;
 use super::report::{Cause, Report};
 use super::{FailureKind, Status};
 use crate::runtime::quarantine_notice;
-use crate::sandbox::{Limits, Mechanism, Policy, Tier};
+use crate::sandbox::{Limits, Mechanism, Policy, Tier, os};
 use crate::util::{INTERRUPTED_EXIT_CODE, TIMEOUT_EXIT_CODE};
 
 /// How Python words a look-up or a connection that had no network to use.
@@ -32,7 +32,7 @@ pub struct Verdict {
 impl Verdict {
     pub fn lost(loss: &str) -> Self {
         let failure = (FailureKind::Internal, format!("{loss}; the script may have run, in part or whole"));
-        Verdict { status: Status::Error, failure: Some(failure), exit_code: -libc::SIGKILL }
+        Verdict { status: Status::Error, failure: Some(failure), exit_code: -os::SIGKILL }
     }
 }
 
@@ -62,7 +62,7 @@ pub fn verdict(
             Some((FailureKind::Interrupted, with_detail("run was cancelled".into()))),
         ),
         (None, None) => {
-            (Status::Error, -libc::SIGKILL, Some((FailureKind::Internal, "the cell was killed from outside".into())))
+            (Status::Error, -os::SIGKILL, Some((FailureKind::Internal, "the cell was killed from outside".into())))
         }
         // The runner had finished, and was only waiting to be ended.
         (None, Some(ending))
@@ -105,10 +105,10 @@ fn limit_hit(ending: &Ending, cause: Cause, policy: &Policy, limits: &Limits) ->
     let named = match cause {
         Cause::None | Cause::Exception => None,
         // Without a tmpfs, it is a real disk that is full.
-        Cause::Scratch if policy.scratch != Mechanism::Tmpfs => None,
+        Cause::Scratch if !matches!(policy.scratch, Mechanism::Tmpfs | Mechanism::Runtime) => None,
         cause => Some(cause),
     };
-    let by_signal = (ending.exit_code == -libc::SIGXFSZ).then_some(Cause::FileSize);
+    let by_signal = (ending.exit_code == -os::SIGXFSZ).then_some(Cause::FileSize);
     let cause =
         ending.killed_for.as_ref().map(as_cause).or(named).or(by_signal).or(ending.reached.first().map(as_cause))?;
     let Limits { memory_mb, file_mb, open_files, tool_calls, message_mb, .. } = *limits;

@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
-use toolcell_keeper::private::UNTOUCHED;
 
 /// Calling it waits for an answer. Questions that are asked before any is waited for share one round trip.
 pub type Later<'a, T> = Box<dyn FnOnce() -> io::Result<T> + Send + 'a>;
@@ -96,7 +95,8 @@ impl dyn Disk + '_ {
 
     /// It depends on the place, since a copy or a move keeps a file's date.
     fn date_of_seen(&self, path: &Path) -> SystemTime {
-        let nanoseconds = BuildHasherDefault::<DefaultHasher>::new().hash_one((self.root(), path)) % 1_000_000_000;
-        SystemTime::UNIX_EPOCH + Duration::new(UNTOUCHED as u64, nanoseconds as u32)
+        // Windows keeps times to a tenth of a microsecond.
+        let nanoseconds = BuildHasherDefault::<DefaultHasher>::new().hash_one((self.root(), path)) % 10_000_000 * 100;
+        super::untouched_date() + Duration::from_nanos(nanoseconds)
     }
 }

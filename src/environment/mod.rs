@@ -11,7 +11,7 @@ use tokio::io::AsyncWrite;
 use tokio_util::sync::CancellationToken;
 
 pub use self::disk::{Disk, Draft, Kind, Later, Opened};
-pub use self::host_disk::HostDisk;
+pub use self::host_disk::{HostDisk, StagedFile, untouched_date};
 use crate::Result;
 use crate::util::BoxFuture;
 

@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -21,8 +20,6 @@ use url::Host;
 
 use super::relay::{self, BUFFER_BYTES, connect, forward};
 use super::{Gate, Obstacle};
-use crate::rpc::socket::Listener;
-use crate::rpc::wakeups::pollable;
 
 const MAX_NAME_BYTES: usize = 255;
 const CONNECT_PATIENCE: Duration = Duration::from_secs(30);
@@ -50,11 +47,6 @@ impl Proxy {
     /// The last few, for the clients that do not show why they were refused.
     pub fn refusals_since(&self, then: Instant) -> Vec<String> {
         self.refusals.lock().iter().filter(|(when, _)| *when >= then).map(|(_, why)| why.clone()).collect()
-    }
-
-    pub async fn serve(self: Arc<Self>, listener: Listener) {
-        let converse = |socket: OwnedFd| pollable(socket).map(|client| self.clone().converse(client));
-        listener.accept_all(Self::MAX_CONNECTIONS, converse).await;
     }
 
     pub async fn converse(self: Arc<Self>, client: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) {

@@ -2,12 +2,13 @@
 
 use std::sync::{Arc, Weak};
 
+use bytes::Bytes;
 use parking_lot::Mutex;
 use subtle::ConstantTimeEq;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::Handler;
-use super::lines::Frame;
+use super::lines::{Frame, HEAD_BYTES};
 use crate::util::random_hex;
 
 /// How many messages of the largest size a cell can make the server hold, in each stage.
@@ -45,13 +46,13 @@ impl Seat {
 }
 
 /// A message's place among the calls in flight.
-pub(super) struct Admission {
+pub struct Admission {
     _call: OwnedSemaphorePermit,
     _bytes: OwnedSemaphorePermit,
 }
 
 /// A reply that counts against the cell until it is delivered.
-pub(super) struct Reply {
+pub struct Reply {
     pub line: Vec<u8>,
     _bytes: OwnedSemaphorePermit,
 }
@@ -78,12 +79,15 @@ impl Link {
         seat
     }
 
-    pub(super) fn message_bytes(&self) -> usize {
+    pub fn message_bytes(&self) -> usize {
         self.message_bytes
     }
 
     pub(super) fn seat_of(&self, first_line: &[u8]) -> Option<Arc<Seat>> {
-        let offered = first_line.strip_suffix(b"\n")?;
+        self.seat_with(first_line.strip_suffix(b"\n")?)
+    }
+
+    pub fn seat_with(&self, offered: &[u8]) -> Option<Arc<Seat>> {
         self.seats.lock().iter().filter_map(Weak::upgrade).find(|seat| offered.ct_eq(seat.token.as_bytes()).into())
     }
 
@@ -93,12 +97,12 @@ impl Link {
     }
 
     /// Waits until the cell may have one more call of this size in flight.
-    pub(super) async fn admit(&self, bytes: usize) -> Admission {
+    pub async fn admit(&self, bytes: usize) -> Admission {
         let _bytes = acquire(&self.request_bytes, self.cost(bytes)).await;
         Admission { _call: acquire(&self.calls, 1).await, _bytes }
     }
 
-    pub(super) async fn answer(&self, seat: &Seat, message: Frame, _admission: Admission) -> Reply {
+    pub async fn answer(&self, seat: &Seat, message: Frame, _admission: Admission) -> Reply {
         let handler = seat.handler.lock().clone();
         let line = match handler {
             Some(handler) => handler.answer(message).await,
@@ -111,6 +115,28 @@ impl Link {
 
     fn cost(&self, bytes: usize) -> usize {
         bytes.min(self.message_bytes) + OVERHEAD_BYTES
+    }
+}
+
+impl Link {
+    /// How much to read of a request's file, and whether that is all of it.
+    pub fn part_to_read(&self, size: u64) -> (usize, bool) {
+        let limit = self.message_bytes();
+        // The token and the call each have a line end.
+        match size <= (TOKEN_LENGTH + limit + 2) as u64 {
+            true => (size as usize, true),
+            false => (TOKEN_LENGTH + 1 + limit.min(HEAD_BYTES), false),
+        }
+    }
+
+    /// `None` if it does not start with a token of the cell's.
+    pub fn open_request(&self, mut content: Vec<u8>, is_whole: bool) -> Option<(Arc<Seat>, Frame)> {
+        let seat = self.seat_of(content.get(..=TOKEN_LENGTH)?)?;
+        if is_whole && content.len() > TOKEN_LENGTH + 1 {
+            content.pop_if(|last| *last == b'\n');
+        }
+        let call = Bytes::from(content).slice(TOKEN_LENGTH + 1..);
+        Some((seat, if is_whole { Frame::Line(call) } else { Frame::TooLong(call) }))
     }
 }
 

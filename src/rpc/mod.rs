@@ -1,17 +1,15 @@
-//! How tool calls leave a cell: one message format, and three transports that carry it.
+//! How tool calls leave a cell: one message format, and the transports that carry it. A runtime makes their ends.
 //!
 //! A transport holds no policy. It proves that a message is the cell's, bounds the memory that the
 //! cell can make it hold, and hands the message to a [`Handler`].
 
 pub mod codec;
-pub mod file;
 mod flow;
 pub mod lines;
 pub mod relay;
 pub mod socket;
-pub mod wakeups;
 
-pub use flow::{Link, Seat};
+pub use flow::{Admission, Link, Reply, Seat};
 
 use crate::util::BoxFuture;
 
@@ -25,6 +23,9 @@ pub enum Transport {
     Tcp,
     /// Files in the cell's private folder
     File,
+    /// The WebAssembly guest calls the host
+    #[value(skip)]
+    Direct,
 }
 
 pub trait Handler: Send + Sync {

@@ -1,12 +1,10 @@
 //! The Unix socket and loopback TCP transports.
 
 use std::io::{self, IoSlice};
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::net::{TcpListener, UnixListener};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
@@ -17,73 +15,26 @@ use super::{Link, Seat};
 const TOKEN_PATIENCE: Duration = Duration::from_secs(10);
 const ACCEPT_RETRY: Duration = Duration::from_millis(10);
 
-pub enum Listener {
-    /// With the id of the process whose descendants may connect.
-    Unix(UnixListener, i32),
-    Tcp(TcpListener),
-}
-
-impl Listener {
-    /// Takes a listener that a keeper made. Only processes beneath that keeper can use it.
-    pub fn unix(fd: OwnedFd) -> io::Result<Self> {
-        let maker = rustix::net::sockopt::socket_peercred(&fd)?.pid.as_raw_pid();
-        rustix::io::ioctl_fionbio(&fd, true)?;
-        Ok(Listener::Unix(UnixListener::from_std(fd.into())?, maker))
-    }
-
-    pub fn tcp(fd: OwnedFd) -> io::Result<Self> {
-        rustix::io::ioctl_fionbio(&fd, true)?;
-        Ok(Listener::Tcp(TcpListener::from_std(fd.into())?))
-    }
-
-    /// Serves tool calls until it is dropped.
-    pub async fn serve(self, link: Arc<Link>, max_connections: usize) {
-        let converse = |socket| {
-            super::wakeups::split(socket).map(|(reader, writer)| serve_connection(reader, writer, link.clone()))
-        };
-        self.accept_all(max_connections, converse).await;
-    }
-
-    /// Connections past `max_connections` wait their turn. Dropping the future ends them all.
-    pub async fn accept_all<F>(self, max_connections: usize, converse: impl Fn(OwnedFd) -> io::Result<F>)
-    where
-        F: Future<Output = ()> + Send + 'static,
-    {
-        let mut connections = JoinSet::new();
-        loop {
-            while connections.try_join_next().is_some() {}
-            if connections.len() >= max_connections {
-                connections.join_next().await;
-            }
-            match self.accept().await.and_then(|socket| socket.map(&converse).transpose()) {
-                Ok(conversation) => connections.extend(conversation),
-                Err(_) => tokio::time::sleep(ACCEPT_RETRY).await,
-            }
+/// Connections past `max_connections` wait their turn. `next` gives `None` for a stranger. Dropping the future ends them all.
+pub async fn accept_all<F, A>(max_connections: usize, next: impl Fn() -> A)
+where
+    A: Future<Output = io::Result<Option<F>>>,
+    F: Future<Output = ()> + Send + 'static,
+{
+    let mut connections = JoinSet::new();
+    loop {
+        while connections.try_join_next().is_some() {}
+        if connections.len() >= max_connections {
+            connections.join_next().await;
+        }
+        match next().await {
+            Ok(conversation) => connections.extend(conversation),
+            Err(_) => tokio::time::sleep(ACCEPT_RETRY).await,
         }
     }
-
-    /// `None` for a stranger.
-    async fn accept(&self) -> io::Result<Option<OwnedFd>> {
-        Ok(Some(match self {
-            Listener::Unix(listener, keeper) => {
-                let (stream, _) = listener.accept().await?;
-                // On an old kernel the keeper connects for its cell.
-                let is_the_cells = |peer| peer == *keeper || toolcell_keeper::is_beneath(peer, *keeper);
-                if !stream.peer_cred()?.pid().is_some_and(is_the_cells) {
-                    return Ok(None);
-                }
-                stream.into_std()?.into()
-            }
-            Listener::Tcp(listener) => {
-                let (stream, _) = listener.accept().await?;
-                stream.set_nodelay(true)?;
-                stream.into_std()?.into()
-            }
-        }))
-    }
 }
 
-async fn serve_connection(mut reader: impl AsyncRead + Unpin, writer: impl AsyncWrite + Unpin, link: Arc<Link>) {
+pub async fn serve_connection(mut reader: impl AsyncRead + Unpin, writer: impl AsyncWrite + Unpin, link: Arc<Link>) {
     let mut first_line = [0; TOKEN_LENGTH + 1];
     let heard = matches!(tokio::time::timeout(TOKEN_PATIENCE, reader.read_exact(&mut first_line)).await, Ok(Ok(_)));
     if let Some(seat) = link.seat_of(&first_line).filter(|_| heard) {

@@ -32,6 +32,17 @@ pub trait Launcher: Send + Sync {
     }
 }
 
+/// For a runtime that refuses to start if `terminal` is granted.
+#[cfg(feature = "wasm")]
+pub struct NoCommands;
+
+#[cfg(feature = "wasm")]
+impl Launcher for NoCommands {
+    fn launch(&self, _: Command) -> BoxFuture<'_, Result<Launched>> {
+        Box::pin(async { Err(Error::invalid("starting a process needs --runtime native")) })
+    }
+}
+
 pub struct Launched {
     pub pid: i32,
     pub keeper: Box<dyn Keeper>,

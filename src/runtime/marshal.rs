@@ -1,7 +1,6 @@
 //! The server's messages to the runner inside a cell.
 
 use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
 
 use super::variables::Variables;
 
@@ -15,7 +14,7 @@ pub enum Marshal<'a> {
 
 impl<'a> Marshal<'a> {
     pub fn text(text: &'a (impl AsRef<OsStr> + ?Sized)) -> Self {
-        Marshal::Bytes(text.as_ref().as_bytes())
+        Marshal::Bytes(text.as_ref().as_encoded_bytes())
     }
 
     pub fn pairs(variables: &'a Variables) -> Self {

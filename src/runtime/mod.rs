@@ -1,29 +1,46 @@
 //! Where cells come from. The engine knows a runtime only by the traits here and in `cell.rs`.
 
 mod cell;
+mod choose;
 mod commands;
+mod interpreter;
 mod marshal;
 mod member;
+#[cfg(target_os = "linux")]
 pub mod native;
 mod orders;
+#[cfg(unix)]
+mod pipe;
+mod plain;
+mod pool;
 pub mod remote;
 pub mod source;
+mod spawned;
+mod stubs;
 mod variables;
+#[cfg(feature = "wasm")]
+mod wasm;
 
 use std::ffi::OsString;
-use std::os::fd::OwnedFd;
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
+use toolcell_keeper::{Access, View};
 
 pub use self::cell::{Cell, Channels, KEEPER_PATIENCE, Keeper, Lease, Output, Premises, Runner, quarantine_notice};
+pub use self::choose::{Isolation, Platform, RuntimeKind, Site, build_wasm};
+pub use self::interpreter::parts_of_prefix;
 pub use self::member::Member;
 use crate::Result;
 use crate::rpc::Transport;
 use crate::sandbox::{Policy, Snapshot};
 use crate::stub::Stub;
 use crate::util::BoxFuture;
+
+/// Besides one for each process or thread: event loops, and connections that are closing.
+const SPARE_CONNECTIONS: usize = 64;
 
 pub trait Runtime: Send + Sync {
     fn facts(&self) -> Facts;
@@ -67,7 +84,7 @@ pub enum Mode {
     /// One cell, for one run.
     Once {
         /// In place of the request's standard input.
-        stdin: Option<OwnedFd>,
+        stdin: Option<File>,
         /// Whether stderr goes into stdout, which keeps their order where both reach one place.
         merges_output: bool,
     },
@@ -95,4 +112,13 @@ pub struct Script {
     pub refuses_await: bool,
     /// Python that defines names for it.
     pub prelude: String,
+}
+
+impl Script {
+    /// Its file, if the cell can read that, or else an empty path.
+    fn own_path(&self, view: &View, workspace: &Path) -> PathBuf {
+        let is_readable =
+            |path: &&Path| path.is_relative() || view.access(path).is_some_and(|access| access != Access::Hidden);
+        self.path.as_deref().filter(is_readable).map(|path| workspace.join(path)).unwrap_or_default()
+    }
 }

@@ -5,12 +5,12 @@ use std::io;
 use std::path::Path;
 
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt};
-use toolcell_keeper::{Access, View, private};
+use toolcell_keeper::private;
 
+use super::Script;
 use super::marshal::Marshal;
 use super::source::may_end_in_value;
 use super::variables::Variables;
-use super::{Premises, Script};
 
 const MAX_LINE_BYTES: u64 = 32;
 
@@ -24,11 +24,11 @@ pub(super) use modules;
 /// What `hermes_tools` imports. A script's own subprocesses need these as files.
 pub const CLIENT_MODULES: [(&str, &str); 4] =
     modules!("": "_toolcell_aio", "_toolcell_channel", "_toolcell_lookup", "_toolcell_tools");
-pub const RUNNER_MODULES: [(&str, &str); 4] =
-    modules!("": "_toolcell_outcome", "_toolcell_runner", "_toolcell_session", "_toolcell_warm");
+pub const RUNNER_MODULES: [(&str, &str); 5] =
+    modules!("": "_toolcell_forks", "_toolcell_outcome", "_toolcell_runner", "_toolcell_session", "_toolcell_warm");
 
 /// What every warm interpreter imports.
-pub const LIGHT_MODULES: &str = "__future__ _toolcell_session _toolcell_tools base64 collections contextlib csv dataclasses datetime functools glob \
+pub const LIGHT_MODULES: &str = "__future__ _toolcell_forks _toolcell_tools base64 collections contextlib csv dataclasses datetime functools glob \
                                  itertools json math pathlib random re shlex string textwrap time traceback typing";
 /// These bring shared libraries, which make each fork a fifth slower.
 pub const HEAVY_MODULES: &str =
@@ -36,7 +36,8 @@ pub const HEAVY_MODULES: &str =
 
 /// An interpreter's first order, which it answers with a line.
 pub struct Setup<'a> {
-    pub premises: &'a Premises,
+    pub private: &'a Path,
+    pub workspace: &'a Path,
     pub variables: Variables,
     /// Where its tool calls go.
     pub address: &'a OsStr,
@@ -48,8 +49,7 @@ pub struct Setup<'a> {
 
 impl Setup<'_> {
     pub fn message(self) -> Vec<u8> {
-        let Setup { premises, mut variables, address, token, will_wait, expects_calls } = self;
-        let (private, workspace) = (premises.private.root(), premises.workspace.path());
+        let Setup { private, workspace, mut variables, address, token, will_wait, expects_calls } = self;
         let named = variables.remove(OsStr::new("PYTHONPATH"));
         let named: Vec<_> = named.iter().flat_map(std::env::split_paths).collect();
         let for_children = std::env::join_paths([&private.join(private::LIB)].into_iter().chain(&named));
@@ -69,13 +69,10 @@ impl Setup<'_> {
 }
 
 /// Has it compile a script, which it runs once it is sent a line end.
-pub fn for_one_run(script: &Script, compiled_stub: &[u8], view: &View, workspace: &Path) -> Vec<u8> {
-    let is_readable =
-        |path: &&Path| path.is_relative() || view.access(path).is_some_and(|access| access != Access::Hidden);
-    let path = script.path.as_deref().filter(is_readable).map(|path| workspace.join(path)).unwrap_or_default();
+pub fn for_one_run(script: &Script, path: &Path, compiled_stub: &[u8]) -> Vec<u8> {
     Marshal::message(vec![
         Marshal::Bytes(&script.source),
-        Marshal::text(&path),
+        Marshal::text(path),
         Marshal::Tuple(script.arguments.iter().map(Marshal::text).collect()),
         Marshal::Bool(script.wants_value && may_end_in_value(&script.source)),
         Marshal::Bool(script.wants_value),

@@ -2,14 +2,12 @@
 
 use std::fs;
 use std::io::ErrorKind;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use rustix::fs::{Mode, OFlags};
-
+use super::os::{self, Stamp};
 use super::paths;
-use crate::util::{Stamp, read_regular};
+use crate::util::read_whole;
 
 /// How many folders below a writable tree's top a repository is still found.
 const SEARCH_DEPTH: usize = 2;
@@ -99,15 +97,14 @@ impl<'a> Repositories<'a> {
 
     fn read(&mut self, folder: &Path, name: &str) -> String {
         self.consulted.push((folder.join(name), Stamp::of(&folder.join(name))));
-        let folder = rustix::fs::open(folder, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty());
-        let bytes = folder.ok().and_then(|folder| read_regular(folder, Path::new(name), 1 << 20).ok());
+        let opened = os::open_ambient(folder).and_then(|folder| os::open_regular(&folder, Path::new(name)));
+        let bytes = opened.and_then(|(file, found)| read_whole(file, found.len(), 1 << 20));
         String::from_utf8_lossy(&bytes.unwrap_or_default()).into_owned()
     }
 
     fn folders_in(&mut self, folder: &Path) -> Vec<PathBuf> {
         self.consulted.push((folder.into(), Stamp::of(folder)));
-        // Two links mean that it has no subfolder, which spares listing a folder of many files.
-        if !folder.symlink_metadata().is_ok_and(|found| found.is_dir() && found.nlink() != 2) {
+        if !folder.symlink_metadata().is_ok_and(|found| found.is_dir() && os::may_hold_folders(&found)) {
             return Vec::new();
         }
         let Ok(entries) = fs::read_dir(folder) else {

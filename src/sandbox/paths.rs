@@ -33,26 +33,29 @@ pub struct Resolved {
 pub fn resolve(path: &Path) -> io::Result<Resolved> {
     let mut found = Resolved { real: "/".into(), exists: true, is_barred: false, links: Vec::new() };
     follow(path, &mut found)?;
-    Ok(found)
+    Ok(Resolved { real: super::os::spelled(found.real), ..found })
 }
 
 fn follow(path: &Path, found: &mut Resolved) -> io::Result<()> {
     for part in path.components() {
         match part {
             _ if !found.exists || found.is_barred => break,
-            Component::RootDir => found.real = "/".into(),
+            Component::RootDir | Component::Prefix(_) => found.real.push(part),
             Component::ParentDir => drop(found.real.pop()),
-            Component::CurDir | Component::Prefix(_) => {}
+            Component::CurDir => {}
             Component::Normal(name) => {
                 found.real.push(name);
-                match std::fs::read_link(&found.real) {
-                    Ok(_) if found.links.len() == MAX_LINKS => return Err(rustix::io::Errno::LOOP.into()),
-                    Ok(target) => {
+                match found.real.symlink_metadata().map(|facts| facts.is_symlink()) {
+                    Ok(false) => {}
+                    Ok(true) if found.links.len() == MAX_LINKS => {
+                        return Err(io::Error::other("Too many levels of symbolic links"));
+                    }
+                    Ok(true) => {
+                        let target = std::fs::read_link(&found.real)?;
                         found.links.push((found.real.clone(), target.clone()));
                         found.real.pop();
                         follow(&target, found)?;
                     }
-                    Err(error) if error.kind() == io::ErrorKind::InvalidInput => {}
                     Err(error) if error.kind() == io::ErrorKind::NotFound => found.exists = false,
                     Err(error)
                         if matches!(error.kind(), io::ErrorKind::PermissionDenied | io::ErrorKind::NotADirectory) =>

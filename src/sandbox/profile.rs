@@ -67,11 +67,14 @@ pub enum WorkspaceAccess {
 pub struct Process {
     pub programs: bool,
     pub env: Vec<String>,
+    /// Whether the script keeps another toolcell's cells.
+    #[serde(skip)]
+    pub is_keeper: bool,
 }
 
 impl Default for Process {
     fn default() -> Self {
-        Process { programs: true, env: Vec::new() }
+        Process { programs: true, env: Vec::new(), is_keeper: false }
     }
 }
 
@@ -301,7 +304,7 @@ mod tests {
                 .filter(|line| line.len() - line.trim_start().len() == 8
                     && line.contains(": ")
                     && !line.contains("code_paths")
-                    && !line.contains("is_granted"))
+                    && !line.contains(" is_"))
                 .count()
         );
     }

@@ -52,6 +52,8 @@ pub struct Needs {
     pub has_commands: bool,
     /// In the `landlock` tier, whether the supervisor answers a request for a TCP socket.
     pub has_stand_ins: bool,
+    /// The script is a far keeper, which must close its memory and its channel to its own cells.
+    pub holds_keeper: bool,
 }
 
 pub fn allow_list(tier: Tier, has_stand_ins: bool) -> Filter {
@@ -149,7 +151,9 @@ pub fn cell_filter(needs: Needs) -> (Filter, bool) {
     // A filter of the script's own with a listener would take referred calls before the keeper.
     rules.deny(EPERM, "seccomp", [vec![has(1, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER as i32)]]);
     // The watchdog and the supervisor could no longer look into the process.
-    rules.deny(EPERM, "prctl", [vec![is(0, libc::PR_SET_DUMPABLE), is(1, 0)]]);
+    if !needs.holds_keeper {
+        rules.deny(EPERM, "prctl", [vec![is(0, libc::PR_SET_DUMPABLE), is(1, 0)]]);
+    }
     if !needs.programs {
         rules.deny(EPERM, "execve execveat", ALWAYS);
     }

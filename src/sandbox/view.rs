@@ -1,7 +1,6 @@
 //! Works out which of the host's files a cell sees, and which of those it may change.
 
 use std::collections::BTreeMap;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, SystemTime};
@@ -13,12 +12,14 @@ use super::git::{IsOwn, Repositories};
 use super::paths::{self, Resolved};
 use super::profile::{Files, WorkspaceAccess};
 use crate::error::Context;
-use crate::util::Stamp;
+use crate::sandbox::os::{self, Stamp};
 use crate::{Error, Result};
 
 /// A cell's private folder in the `namespaces` tier.
 pub const PRIVATE: &str = "/toolcell";
 pub const PATROL_PAUSE: Duration = Duration::from_millis(100);
+/// The same number on every system.
+const NO_SUCH_FILE: i32 = 2;
 /// What an installation consists of, where its prefix holds other things too.
 const PREFIX_PARTS: [&str; 4] = ["bin", "lib", "lib64", "pyvenv.cfg"];
 
@@ -189,16 +190,16 @@ impl Snapshot {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-struct Identity(u64, u64, Option<SystemTime>);
+struct Identity((u64, u64), Option<SystemTime>);
 
 impl Identity {
     fn of(path: &Path) -> Option<Self> {
-        path.symlink_metadata().ok().map(|found| Identity(found.dev(), found.ino(), found.created().ok()))
+        path.symlink_metadata().ok().map(|found| Identity(os::identity(&found), found.created().ok()))
     }
 }
 
 pub fn real_workspace(path: &Path) -> Result<PathBuf> {
-    path.canonicalize().blame(format_args!("workspace {}", path.display()))
+    os::real_path(path).blame(format_args!("workspace {}", path.display()))
 }
 
 pub fn holds_code(folder: &Path) -> Error {
@@ -222,7 +223,7 @@ fn existing(path: &Path) -> std::io::Result<Resolved> {
     if found.is_barred {
         path.metadata()?;
     }
-    if found.exists { Ok(found) } else { Err(rustix::io::Errno::NOENT.into()) }
+    if found.exists { Ok(found) } else { Err(std::io::Error::from_raw_os_error(NO_SUCH_FILE)) }
 }
 
 fn is_reserved(path: &Path) -> bool {

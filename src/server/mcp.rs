@@ -18,9 +18,9 @@ use super::api::{Execute, Open, Reach};
 use super::grants::Grants;
 use super::job::Target;
 use super::message::ENVELOPE_BYTES;
-use super::stdio;
 use crate::engine::{Artifact, Call, Called, Engine, Owner, Party, Refusal, RunResult, Session, Status, Variables};
 use crate::error::Context;
+use crate::sandbox::os;
 use crate::tools::mcp::wire;
 use crate::{Error, ErrorKind, Result, terminal};
 
@@ -52,11 +52,11 @@ struct Script {
 pub async fn serve_stdio(engine: Arc<Engine>, stop: impl Future<Output = ()>) {
     let limit = engine.limits().message_bytes() + ENVELOPE_BYTES;
     let transport =
-        AsyncRwTransport::new_server(wire::mended(stdio::input(), limit), stdio::output()).with_max_line_length(limit);
+        AsyncRwTransport::new_server(wire::mended(os::input(), limit), os::output()).with_max_line_length(limit);
     let (grants, abort) = (Arc::new(Grants::new(engine.clone())), CancellationToken::new());
     let handler = Handler { grants, abort: abort.clone(), identify: |_| Some((Party::default(), None)) };
     let serve = async { handler.serve(transport).await.ok()?.waiting().await.ok() };
-    tokio::select! { _ = serve => {}, () = stop => {}, () = stdio::reader_is_gone() => {} }
+    tokio::select! { _ = serve => {}, () = stop => {}, () = os::reader_is_gone() => {} }
     abort.cancel();
     engine.queue.drain().await;
 }

@@ -1,11 +1,8 @@
 //! Serves one client on standard input and output.
 
-use std::io;
-use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, Interest};
-use tokio::net::unix::pipe;
+use tokio::io::AsyncReadExt;
 use tokio_util::sync::CancellationToken;
 
 use super::api::Reach;
@@ -14,8 +11,7 @@ use super::message::ENVELOPE_BYTES;
 use crate::engine::{Engine, Party};
 use crate::rpc::lines::Lines;
 use crate::rpc::socket::{MAX_BATCH, write_lines};
-
-const PIPE_BYTES: usize = 1 << 20;
+use crate::sandbox::os::{input, output, reader_is_gone};
 
 /// At the end of input it lets the runs finish. If the client stops reading, or at `stop`, it cancels them.
 pub async fn serve(engine: Arc<Engine>, stop: impl Future<Output = ()>) {
@@ -58,52 +54,4 @@ pub async fn serve(engine: Arc<Engine>, stop: impl Future<Output = ()>) {
     if can_write {
         let _ = writing.await;
     }
-}
-
-// tokio's own standard streams go through a thread, which would double the latency of a run.
-
-pub(super) fn input() -> Box<dyn AsyncRead + Send + Unpin> {
-    if let Ok(pipe) = widened(io::stdin()).and_then(pipe::Receiver::from_owned_fd) {
-        Box::new(pipe)
-    } else if let Ok(socket) = as_socket(io::stdin()) {
-        Box::new(socket)
-    } else {
-        Box::new(tokio::io::stdin())
-    }
-}
-
-pub(super) fn output() -> Box<dyn AsyncWrite + Send + Unpin> {
-    if let Ok(pipe) = widened(io::stdout()).and_then(pipe::Sender::from_owned_fd) {
-        Box::new(pipe)
-    } else if let Ok(socket) = as_socket(io::stdout()) {
-        Box::new(socket)
-    } else {
-        Box::new(tokio::io::stdout())
-    }
-}
-
-fn widened(stream: impl AsFd) -> io::Result<OwnedFd> {
-    let _ = rustix::pipe::fcntl_setpipe_size(&stream, PIPE_BYTES);
-    stream.as_fd().try_clone_to_owned()
-}
-
-fn as_socket(stream: impl AsFd) -> io::Result<tokio::net::UnixStream> {
-    let socket = std::os::unix::net::UnixStream::from(stream.as_fd().try_clone_to_owned()?);
-    socket.local_addr()?;
-    socket.set_nonblocking(true)?;
-    tokio::net::UnixStream::from_std(socket)
-}
-
-/// Completes when the client has closed standard output or died, even if nothing is being written.
-pub(super) async fn reader_is_gone() {
-    // It is never written to, so it need not be a pipe.
-    if let Ok(stdout) = io::stdout().as_fd().try_clone_to_owned().and_then(pipe::Sender::from_owned_fd_unchecked) {
-        while let Ok(ready) = stdout.ready(Interest::WRITABLE).await {
-            if ready.is_write_closed() {
-                return;
-            }
-            let _ = stdout.try_io(|| io::Result::<()>::Err(io::ErrorKind::WouldBlock.into()));
-        }
-    }
-    std::future::pending().await
 }

@@ -3,9 +3,8 @@
 //! `ID.json` has a record on each line, of which the last whole one holds. Its server keeps it locked.
 //! `ID.log` has the number of dropped lines on its first line, and then the output.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::log::Log;
 use crate::rpc::codec::to_line;
+use crate::sandbox::os;
 
 const FORMAT: u32 = 1;
 /// How long after its last change a crashed server's record is kept.
@@ -72,7 +72,7 @@ impl Archive {
 
     /// Makes the folder, and clears it of what is too old.
     pub fn prepare(folder: &Path) -> io::Result<()> {
-        DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+        os::make_private_folder(folder)?;
         for path in records_in(folder) {
             let changed = [path.clone(), path.with_extension("log")]
                 .map(|path| path.metadata().and_then(|file| file.modified()).ok());
@@ -141,7 +141,7 @@ impl Drop for Checkpoint {
 }
 
 fn create(path: &Path) -> io::Result<File> {
-    File::options().write(true).create(true).truncate(true).mode(0o600).open(path)
+    os::private_file().write(true).create(true).truncate(true).open(path)
 }
 
 fn remove(path: &Path) {

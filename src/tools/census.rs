@@ -49,7 +49,7 @@ impl Provider for Census {
 /// A file's text, or a folder's names. `None` for a process that is not beneath this one.
 fn read(path: &str) -> Option<String> {
     let pid = SHOWN.captures(path)?[1].parse().ok()?;
-    toolcell_keeper::is_beneath(pid, std::process::id() as i32).then_some(())?;
+    crate::sandbox::os::is_beneath(pid, std::process::id() as i32).then_some(())?;
     if !path.ends_with("/task") {
         return Some(String::from_utf8_lossy(&std::fs::read(path).ok()?).into_owned());
     }

@@ -45,7 +45,7 @@ impl Backend for Apptainer {
         command.args(["--quiet", "exec", "--containall", "--no-home", "--no-init", "--no-privs", "--pwd=/"]);
         command
             .args(["--net", "--network=none", "--no-mount=hostfs"])
-            .args(rustix::process::geteuid().is_root().then_some("--userns"));
+            .args((crate::sandbox::os::own_user().0 == 0).then_some("--userns"));
         command.arg("--workdir").arg(scratch).args(mounts::options(shared, &mut folder)?);
         command.args(&self.options).arg(&self.image).arg("sh");
         Ok(Shell { command, removal: None, folder })

@@ -2,17 +2,15 @@
 
 use std::ffi::OsString;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use rustix::process::{Pid, getegid, geteuid};
 use tokio::process::Command;
 use toolcell_keeper::{Access, View};
 
 use super::{Backend, Shell, Wall, mounts, output_of, unreachable};
 use crate::error::Context;
-use crate::sandbox::Limits;
+use crate::sandbox::{Limits, os};
 use crate::util::{BoxFuture, random_hex};
 use crate::{Error, Result};
 
@@ -75,7 +73,7 @@ impl Containers {
     /// The options that choose a user who is not root, and can use the workspace.
     fn user(&self, shared: &View, workspace: Option<&Path>) -> Result<Vec<String>> {
         let named = |(user, group)| format!("--user={user}:{group}");
-        let own = (geteuid().as_raw(), getegid().as_raw());
+        let own = os::own_user();
         if self
             .options
             .iter()
@@ -95,14 +93,15 @@ impl Containers {
         let Some(path) = workspace else { return Ok(vec![named((NOBODY, NOBODY))]) };
         let found = path.metadata().blame(format_args!("workspace {}", path.display()))?;
         let needed = if shared.access(path) == Some(Access::Write) { 0o7 } else { 0o5 };
-        match found.uid() {
-            0 if found.mode() & needed == needed => Ok(vec![named((NOBODY, NOBODY))]),
+        let (owner, group, mode) = os::ownership(&found);
+        match owner {
+            0 if mode & needed == needed => Ok(vec![named((NOBODY, NOBODY))]),
             0 => Err(Error::invalid(format_args!(
                 "workspace {} belongs to root, and a container runs as another user, who cannot write or read there; \
                  give it to one, as with `chown -R {NOBODY}`, or pass --env-option=--user=0",
                 path.display()
             ))),
-            owner => Ok(vec![named((owner, Some(found.gid()).filter(|group| *group != 0).unwrap_or(NOBODY)))]),
+            owner => Ok(vec![named((owner, Some(group).filter(|group| *group != 0).unwrap_or(NOBODY)))]),
         }
     }
 }
@@ -124,7 +123,7 @@ impl Backend for Containers {
         let is_rootless = async {
             let asked = self.command(["info", "--format={{json .}}"]);
             let is_so = |facts: String| facts.contains("name=rootless") || facts.contains("\"rootless\":true");
-            !geteuid().is_root() && output_of(asked).await.is_ok_and(is_so)
+            os::own_user().0 != 0 && output_of(asked).await.is_ok_and(is_so)
         };
         Box::pin(async {
             let (swept, is_rootless) = tokio::join!(self.sweep(), is_rootless);
@@ -174,11 +173,10 @@ fn birth(pid: i32) -> Option<String> {
 
 fn has_lost_its_owner(container: &str) -> bool {
     let ["toolcell", place, pid, born, _] = container.split('-').collect::<Vec<_>>()[..] else { return false };
-    let Some(pid) = pid.parse().ok().filter(|pid| *pid > 0 && place == machine()).and_then(Pid::from_raw) else {
+    let Some(pid) = pid.parse().ok().filter(|pid| *pid > 0 && place == machine()) else {
         return false;
     };
-    rustix::process::test_kill_process(pid) == Err(rustix::io::Errno::SRCH)
-        || birth(pid.as_raw_pid()).is_some_and(|now| now != born)
+    os::has_ended(pid) || birth(pid).is_some_and(|now| now != born)
 }
 
 #[cfg(test)]

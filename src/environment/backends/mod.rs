@@ -18,7 +18,7 @@ use toolcell_keeper::View;
 
 pub use self::address::Address;
 use crate::error::Context;
-use crate::sandbox::Limits;
+use crate::sandbox::{Limits, os};
 use crate::util::BoxFuture;
 use crate::{Error, ErrorKind, Result};
 
@@ -119,9 +119,7 @@ fn python_beside_toolcell() -> Option<PathBuf> {
 fn private_folder() -> Result<TempDir> {
     // It may hold a socket, whose path cannot be long.
     let root = Some(std::env::temp_dir()).filter(|root| root.as_os_str().len() < 60).unwrap_or("/tmp".into());
-    let mut builder = tempfile::Builder::new();
-    builder.prefix("toolcell-").permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700));
-    builder.tempdir_in(root).context("make a temporary folder")
+    os::temporary_folder("toolcell-", &root).context("make a temporary folder")
 }
 
 pub fn unreachable(why: impl std::fmt::Display) -> Error {

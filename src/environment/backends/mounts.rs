@@ -1,6 +1,5 @@
 //! A view of this machine's files, as the `--mount` options that every container engine takes.
 
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use tempfile::TempDir;
@@ -37,7 +36,7 @@ fn cover(folder: &Path, is_folder: bool) -> std::io::Result<std::path::PathBuf> 
     let path = folder.join(if is_folder { "no-folder" } else { "no-file" });
     if !path.exists() {
         if is_folder { std::fs::create_dir(&path) } else { std::fs::write(&path, "") }?;
-        std::fs::set_permissions(&path, PermissionsExt::from_mode(if is_folder { 0o500 } else { 0 }))?;
+        crate::sandbox::os::set_mode(&path, if is_folder { 0o500 } else { 0 })?;
     }
     Ok(path)
 }

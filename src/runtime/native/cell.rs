@@ -10,7 +10,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use parking_lot::Mutex;
 use rustix::fs::OFlags;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::AsyncWriteExt;
 use tokio_util::task::AbortOnDropHandle;
 use toolcell_keeper::wire::{self, Order};
 use toolcell_keeper::{Access, CellFds, View, private};
@@ -19,6 +19,7 @@ use super::Factory;
 use super::commands::Shells;
 use super::ends::Ends;
 use super::keeper::KeeperSocket;
+use super::listener::Listener;
 use super::runner::Followed;
 use super::spells::Spells;
 use super::startup::last_words;
@@ -26,20 +27,17 @@ use crate::broker::Broker;
 use crate::environment::HostDisk;
 use crate::error::Context;
 use crate::network::Proxy;
-use crate::rpc::{self, Link, Seat, Transport, socket};
+use crate::rpc::{Link, Seat, Transport};
 use crate::runtime::commands::Launcher;
-use crate::runtime::marshal::Marshal;
 use crate::runtime::orders::{become_session, for_one_run, read_line};
-use crate::runtime::source::mentions_tools;
-use crate::runtime::{Cell, Keeper, Member, Mode, Premises, Script};
+use crate::runtime::{Cell, Channels, Keeper, Lease, Member, Mode, Premises, SPARE_CONNECTIONS, Script};
+use crate::sandbox::os::wakeups::pollable;
+use crate::sandbox::os::{memory_file, open_folder};
 use crate::sandbox::{Snapshot, Tier};
 use crate::stub::Stub;
 use crate::tools::files::Workspace;
-use crate::util::{BoxFuture, memory_file, open_beneath};
+use crate::util::BoxFuture;
 use crate::{Error, Result};
-
-/// Besides one for each process or thread: event loops, and connections that are closing.
-const SPARE_CONNECTIONS: usize = 64;
 
 /// What a waiting cell is wanted for.
 #[derive(Clone, Copy)]
@@ -91,7 +89,7 @@ impl Waiting {
             stderr = stdout.try_clone().context(WHAT)?;
         }
         if let Mode::Once { stdin: Some(given), .. } = &settings.mode {
-            stdin = given.try_clone().context(WHAT)?;
+            stdin = given.try_clone().context(WHAT)?.into();
         }
         let fds = CellFds {
             plan: memory_file("plan", &postcard::to_allocvec(&plan).context(WHAT)?).context(WHAT)?.into(),
@@ -119,9 +117,9 @@ impl Waiting {
         let max_connections = limits.processes as usize + SPARE_CONNECTIONS;
         let transport = listener
             .map(|listener| AbortOnDropHandle::new(tokio::spawn(listener.serve(link.clone(), max_connections))));
-        let root = Arc::new(HostDisk { folder: root, path: plan.workspace });
+        let root = Arc::new(HostDisk { folder: root.into(), path: plan.workspace });
         let (workspace, seat) = (Workspace::new(root, view.clone(), &policy.profile), link.new_seat());
-        let private = Arc::new(HostDisk { folder: private, path: plan.private });
+        let private = Arc::new(HostDisk { folder: private.into(), path: plan.private });
         let enclosure = Enclosure {
             keeper: Arc::new(keeper),
             premises: Premises { workspace, private: private.clone(), link, proxy },
@@ -149,17 +147,18 @@ impl Waiting {
             self.ends.orders.write_all(&become_session()).await?;
             return read_line(&mut self.ends.reports).await.map(drop);
         };
-        let compiled_stub = match mentions_tools(&script.source) || mentions_tools(script.prelude.as_bytes()) {
-            true => self.compile(stub).await?,
-            false => Bytes::new(),
+        let Enclosure { keeper, factory, view, premises, .. } = &self.enclosure;
+        let compiled_stub = match &factory.template {
+            Some(template) => template.stubs.for_script(script, stub, self.ends.channels(&**keeper)).await?,
+            None => Bytes::new(),
         };
-        let order = for_one_run(script, &compiled_stub, &self.enclosure.view, self.enclosure.premises.workspace.path());
+        let order = for_one_run(script, &script.own_path(view, premises.workspace.path()), &compiled_stub);
         // First, since a warning from the compiler quotes it.
         self.script.write_all(&script.source)?;
         self.ends.orders.write_all(&order).await
     }
 
-    pub async fn begin(&mut self, script: &Script, stub: &Stub, broker: Arc<Broker>) -> io::Result<()> {
+    async fn let_run(&mut self, script: &Script, stub: &Stub, broker: Arc<Broker>) -> io::Result<()> {
         self.seat.attach(broker);
         self.enclosure.create("lib/hermes_tools.py")?.write_all(stub.source.as_bytes())?;
         self.ends.set_stdin(&script.stdin)?;
@@ -171,21 +170,28 @@ impl Waiting {
         let _ = self.ends.orders.write_all(b"\n").await;
         Ok(())
     }
+}
 
-    /// The stub's bytecode, or nothing if there is no template to keep it for.
-    async fn compile(&mut self, stub: &Arc<Stub>) -> io::Result<Bytes> {
-        let Some(template) = &self.enclosure.factory.template else { return Ok(Bytes::new()) };
-        if let Some(code) = template.compiled(stub) {
-            return Ok(code);
-        }
-        let Ends { orders, reports, .. } = &mut self.ends;
-        orders.write_all(&Marshal::message(vec![Marshal::text(&stub.source)])).await?;
-        let length = read_line(reports).await.ok().and_then(|line| line.parse().ok());
-        let mut code = vec![0; length.ok_or_else(|| io::Error::other("it could not compile hermes_tools"))?];
-        reports.read_exact(&mut code).await?;
-        let code = Bytes::from(code);
-        template.remember(stub, code.clone());
-        Ok(code)
+impl Lease for Waiting {
+    fn cell(&self) -> &dyn Cell {
+        &self.enclosure
+    }
+
+    fn lower_memory(&self, bytes: u64) -> BoxFuture<'_, Result<()>> {
+        Box::pin(self.enclosure.keeper.ask(Order::LowerMemory(bytes)))
+    }
+
+    fn begin<'a>(
+        &'a mut self,
+        script: &'a Script,
+        stub: &'a Stub,
+        broker: Arc<Broker>,
+    ) -> BoxFuture<'a, io::Result<()>> {
+        Box::pin(self.let_run(script, stub, broker))
+    }
+
+    fn channels(&mut self) -> (&dyn Cell, Channels<'_>) {
+        (&self.enclosure, self.ends.channels(&*self.enclosure.keeper))
     }
 }
 
@@ -257,8 +263,8 @@ impl Enclosure {
     /// A socket is served from the start. A folder is watched only once the cell is in use.
     pub(super) fn open_transport(&mut self) -> io::Result<()> {
         if self.transport.is_none() {
-            let folder = open_beneath(&self.private.folder, Path::new(private::RPC), OFlags::DIRECTORY)?;
-            let serving = rpc::file::serve(folder, self.premises.link.clone(), true);
+            let folder = open_folder(&self.private.folder, Path::new(private::RPC))?;
+            let serving = super::mailbox::serve(folder, self.premises.link.clone(), true);
             self.transport = Some(AbortOnDropHandle::new(tokio::spawn(serving)));
         }
         Ok(())
@@ -266,24 +272,22 @@ impl Enclosure {
 }
 
 fn start_proxy(tier: Tier, fd: OwnedFd) -> io::Result<(Arc<Proxy>, AbortOnDropHandle<()>)> {
-    let listener = if tier == Tier::Namespaces { socket::Listener::tcp(fd) } else { socket::Listener::unix(fd) }?;
+    let listener = if tier == Tier::Namespaces { Listener::tcp(fd) } else { Listener::unix(fd) }?;
     let proxy = Arc::<Proxy>::default();
-    Ok((proxy.clone(), AbortOnDropHandle::new(tokio::spawn(proxy.serve(listener)))))
+    let serving = proxy.clone();
+    let converse = move |socket| pollable(socket).map(|client| serving.clone().converse(client));
+    Ok((proxy, AbortOnDropHandle::new(tokio::spawn(listener.accept_all(Proxy::MAX_CONNECTIONS, converse)))))
 }
 
 /// The address that the script's stub uses, and the listener behind it, if that is a socket.
-fn listen(
-    transport: Transport,
-    fd: Option<OwnedFd>,
-    private: &Path,
-) -> io::Result<(OsString, Option<socket::Listener>)> {
+fn listen(transport: Transport, fd: Option<OwnedFd>, private: &Path) -> io::Result<(OsString, Option<Listener>)> {
     let within = |scheme: &str, name| [OsStr::new(scheme), private.join(name).as_os_str()].into_iter().collect();
     Ok(match (transport, fd) {
-        (Transport::File, _) => (within("file:", private::RPC), None),
-        (Transport::Uds, Some(fd)) => (within("uds:", private::SOCKET), Some(socket::Listener::unix(fd)?)),
+        (Transport::File | Transport::Direct, _) => (within("file:", private::RPC), None),
+        (Transport::Uds, Some(fd)) => (within("uds:", private::SOCKET), Some(Listener::unix(fd)?)),
         (Transport::Tcp, Some(fd)) => {
             let address = std::net::SocketAddr::try_from(rustix::net::getsockname(&fd)?)?;
-            (format!("tcp:{}", address.port()).into(), Some(socket::Listener::tcp(fd)?))
+            (format!("tcp:{}", address.port()).into(), Some(Listener::tcp(fd)?))
         }
         (_, None) => return Err(io::Error::other("too many files are open")),
     })

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock, Weak};
@@ -15,18 +15,18 @@ use toolcell_keeper::Program;
 use toolcell_keeper::wire::Order;
 
 use super::Enclosure;
-use super::ends::Pipe;
 use super::keeper::KeeperSocket;
 use super::spells::Spells;
-use super::startup::output_pipe;
 use crate::Result;
 use crate::environment::{Command, HostDisk, Input, MAX_ADDED_NOTES_BYTES, Writer};
 use crate::error::Context;
 use crate::runtime::Keeper;
 use crate::runtime::commands::{Launched, Launcher};
+use crate::runtime::pipe::{Pipe, output_pipe};
 use crate::runtime::variables::{self, Variables};
+use crate::sandbox::os::memory_file;
 use crate::sandbox::{Mechanism, Policy, Tier};
-use crate::util::{BoxFuture, memory_file};
+use crate::util::BoxFuture;
 
 const WINDOW: Winsize = Winsize { ws_row: 30, ws_col: 120, ws_xpixel: 0, ws_ypixel: 0 };
 
@@ -62,7 +62,7 @@ impl Launcher for Shells {
             };
             let program = memory_file("program", &postcard::to_allocvec(&program).context(WHAT)?).context(WHAT)?;
             let (notes, first_length) = (memory_file("notes", &notes).context(WHAT)?, notes.len() as u64);
-            let ((input, output), [stdin, stdout]) = self.streams(input, &private.folder).context(WHAT)?;
+            let ((input, output), [stdin, stdout]) = self.streams(input, private.folder.as_fd()).context(WHAT)?;
             let input = input.map(pipe::Sender::from_owned_fd_unchecked).transpose().context(WHAT)?;
             let fds = [program.as_fd(), notes.as_fd(), stdin.as_fd(), stdout.as_fd()];
             let mut keeper = keeper.open(Order::Start, &fds).await?;
@@ -99,7 +99,7 @@ impl Shells {
 
     /// The server's ends of a command's input and output, which never block, and then its own.
     #[expect(clippy::type_complexity, reason = "it is taken apart at once")]
-    fn streams(&self, input: Input, private: &OwnedFd) -> io::Result<((Option<OwnedFd>, OwnedFd), [OwnedFd; 2])> {
+    fn streams(&self, input: Input, private: BorrowedFd) -> io::Result<((Option<OwnedFd>, OwnedFd), [OwnedFd; 2])> {
         if input == Input::Terminal {
             let (ours, theirs) = self.pseudo_terminal(private)?;
             return Ok(((Some(ours.try_clone()?), ours), [theirs.try_clone()?, theirs]));
@@ -109,7 +109,7 @@ impl Shells {
         Ok(((Some(ours.into()).filter(|_| input == Input::Pipe), output), [stdin.into(), stdout]))
     }
 
-    fn pseudo_terminal(&self, private: &OwnedFd) -> io::Result<(OwnedFd, OwnedFd)> {
+    fn pseudo_terminal(&self, private: BorrowedFd) -> io::Result<(OwnedFd, OwnedFd)> {
         let flags = OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC | OFlags::NONBLOCK;
         let ours = match self.policy.tier {
             // One of the cell's own, which has a name there. The cell can change nothing on this path.

@@ -10,8 +10,8 @@ use tokio_util::task::TaskTracker;
 use toolcell_keeper::wire::{self, Order, Report};
 
 use crate::error::Context;
-use crate::rpc::wakeups::pollable;
 use crate::runtime::Keeper;
+use crate::sandbox::os::wakeups::pollable;
 use crate::util::BoxFuture;
 use crate::{Error, Result};
 

@@ -4,9 +4,9 @@ mod cell;
 mod commands;
 mod ends;
 mod factory;
-mod interpreter;
 mod keeper;
-mod pool;
+pub mod listener;
+pub mod mailbox;
 mod runner;
 mod spells;
 mod startup;
@@ -21,16 +21,19 @@ use tokio_util::task::TaskTracker;
 
 use self::cell::{Enclosure, Offer, Waiting};
 use self::factory::Factory;
-pub use self::interpreter::Interpreter;
-use self::pool::{Lease, Pools};
 use self::runner::Followed;
 use self::template::Template;
+use super::interpreter::Interpreter;
 use super::{Cell, Facts, Member, Mode, Runtime, Script, Settings};
+use crate::error::Context;
 use crate::rpc::Transport;
 use crate::sandbox::{Policy, Snapshot, Tier, real_workspace};
 use crate::stub::Stub;
 use crate::util::BoxFuture;
 use crate::{Error, Result};
+
+type Pools = super::pool::Pools<Factory>;
+type Lease = super::pool::Lease<Factory>;
 
 pub struct Native {
     pools: Mutex<Arc<Pools>>,
@@ -55,7 +58,7 @@ impl Native {
     }
 
     fn factory(&self) -> Arc<Factory> {
-        self.pools.lock().factory.clone()
+        self.pools.lock().maker.clone()
     }
 
     /// A confined cell that holds the `offer` and waits to begin.
@@ -65,9 +68,12 @@ impl Native {
         let mut failure = Error::internal("could not build a cell: the interpreter or the workspace keeps changing");
         for _ in 0..ATTEMPTS {
             let pools = self.pools.lock().clone();
-            let (taken, was_waiting) = pools.take(workspace, offer).await;
+            let (mut taken, was_waiting) = pools.take(workspace).await;
+            if let Ok(lease) = &mut taken {
+                taken = lease.offer(offer).await.context("hand the script to its cell").and(taken);
+            }
             // Checked only now, while the cell wakes and compiles.
-            let Factory { settings, interpreter, template, .. } = &*pools.factory;
+            let Factory { settings, interpreter, template, .. } = &*pools.maker;
             if !interpreter.is_current() || taken.is_err() && template.as_ref().is_some_and(Template::is_dead) {
                 self.renew(&pools).await?;
                 continue;
@@ -96,7 +102,7 @@ impl Native {
     async fn renew(&self, stale: &Arc<Pools>) -> Result<()> {
         let _turn = self.renewing.lock().await;
         if Arc::ptr_eq(&self.pools.lock(), stale) {
-            let Factory { settings, policy, interpreter, tasks, .. } = &*stale.factory;
+            let Factory { settings, policy, interpreter, tasks, .. } = &*stale.maker;
             let interpreter = Arc::new(
                 Interpreter::find(Some(&interpreter.folders.executable), settings.state_dir.as_deref()).await?,
             );
@@ -119,9 +125,9 @@ impl Native {
         if self.is_filling_out.swap(true, Relaxed) {
             return;
         }
-        let (runtime, tasks) = (self.clone(), old.factory.tasks.clone());
+        let (runtime, tasks) = (self.clone(), old.maker.tasks.clone());
         tasks.spawn(async move {
-            let Factory { settings, policy, interpreter, tasks, .. } = &*old.factory;
+            let Factory { settings, policy, interpreter, tasks, .. } = &*old.maker;
             let pools = Pools::new(
                 Factory::new(settings.clone(), policy.clone(), interpreter.clone(), tasks.clone(), true).await?,
             );
@@ -178,7 +184,7 @@ impl Runtime for Native {
     fn shut_down(&self) -> BoxFuture<'_, ()> {
         let pools = self.pools.lock().clone();
         pools.close();
-        pools.factory.tasks.close();
-        Box::pin(async move { pools.factory.tasks.wait().await })
+        pools.maker.tasks.close();
+        Box::pin(async move { pools.maker.tasks.wait().await })
     }
 }

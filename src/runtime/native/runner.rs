@@ -13,10 +13,10 @@ use super::keeper::KeeperSocket;
 use super::{Enclosure, Waiting};
 use crate::Result;
 use crate::error::Context;
-use crate::rpc::wakeups::pollable;
 use crate::runtime::member::{END_PATIENCE, WAKE_PATIENCE, WAKING};
 use crate::runtime::orders::{become_session, for_session, read_line};
 use crate::runtime::{Cell, Channels, Keeper, Member, Runner};
+use crate::sandbox::os::wakeups::pollable;
 use crate::util::BoxFuture;
 
 pub struct Followed {

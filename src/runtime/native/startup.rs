@@ -1,22 +1,25 @@
 //! What starting a template and starting a cell have in common.
 
-use std::io;
+use std::ffi::OsString;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use tokio::io::AsyncReadExt;
 
 use crate::error::Context;
-use crate::rpc::wakeups;
+use crate::runtime::interpreter::Interpreter;
+use crate::sandbox::os::wakeups;
 use crate::{Error, Result};
 
+pub const BOOT: &str = include_str!("../../../runtime-stubs/_toolcell_boot.py");
 const START_PATIENCE: Duration = Duration::from_secs(300);
 
-/// A pipe: the server's end, and the end for a cell to write to.
-pub(super) fn output_pipe() -> io::Result<(OwnedFd, OwnedFd)> {
-    let (ours, theirs) = io::pipe()?;
-    rustix::io::ioctl_fionbio(&ours, true)?;
-    Ok((ours.into(), theirs.into()))
+/// The arguments that start `module` from the interpreter's bundle.
+pub(super) fn boot_arguments(interpreter: &Interpreter, module: &str, preload: &[String]) -> Vec<OsString> {
+    [module.into(), interpreter.bundle.len().to_string().into()]
+        .into_iter()
+        .chain(preload.iter().map(Into::into))
+        .collect()
 }
 
 /// Waits for an interpreter to be ready. If it is not, what it wrote to `output` is the error.

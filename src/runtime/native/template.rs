@@ -2,23 +2,21 @@
 
 use std::os::fd::{AsFd, AsRawFd};
 use std::process::Stdio;
-use std::sync::{Arc, Weak};
 
-use bytes::Bytes;
-use parking_lot::Mutex;
 use rustix::net::{RecvFlags, SendFlags};
 use tokio::io::Interest;
 use tokio::net::UnixStream;
 use toolcell_keeper::{CellFds, Tier, wire};
 
-use super::interpreter::{BOOT, Interpreter, folder_variables};
-use super::startup::{last_words, output_pipe};
+use super::startup::{BOOT, boot_arguments, last_words};
 use crate::error::Context;
-use crate::rpc::wakeups::pollable;
+use crate::runtime::interpreter::{Interpreter, folder_variables};
 use crate::runtime::orders::{HEAVY_MODULES, LIGHT_MODULES};
+use crate::runtime::pipe::output_pipe;
+use crate::runtime::stubs::CompiledStubs;
 use crate::sandbox::Policy;
-use crate::stub::Stub;
-use crate::util::memory_file;
+use crate::sandbox::os::memory_file;
+use crate::sandbox::os::wakeups::pollable;
 use crate::{Error, Result};
 
 const KEEPER_LIBRARY: &[u8] = include_bytes!(env!("TOOLCELL_KEEPER_LIBRARY"));
@@ -29,8 +27,7 @@ pub struct Template {
     tier: Tier,
     /// Whether it has the heavy modules, which it gets only once a script has asked for one.
     is_full: bool,
-    /// Bytecode for the stubs that are still in use, which spares each cell compiling its own.
-    compiled_stubs: Mutex<Vec<(Weak<Stub>, Bytes)>>,
+    pub stubs: CompiledStubs,
 }
 
 impl Template {
@@ -50,7 +47,7 @@ impl Template {
         let mut command = std::process::Command::new(executable);
         command
             .args(["-S", "-c", BOOT])
-            .args(interpreter.boot_arguments("_toolcell_template", &[&[standard], preload].concat()))
+            .args(boot_arguments(interpreter, "_toolcell_template", &[&[standard], preload].concat()))
             .current_dir(scratch.path());
         command
             .env_clear()
@@ -73,7 +70,7 @@ impl Template {
             socket.async_io(Interest::READABLE, || Ok(rustix::net::recv(&socket, &mut [0; 8], RecvFlags::empty())?.0));
         last_words(&output, async { ready.await.is_ok_and(|bytes| bytes > 0) }).await?;
         tokio::spawn(async move { child.wait().await });
-        Ok(Template { socket, tier: policy.tier, is_full, compiled_stubs: Mutex::default() })
+        Ok(Template { socket, tier: policy.tier, is_full, stubs: CompiledStubs::default() })
     }
 
     pub async fn fork(&self, fds: CellFds) -> Result<()> {
@@ -92,24 +89,5 @@ impl Template {
     pub fn is_dead(&self) -> bool {
         // It sends nothing once it is ready, so anything but waiting means that it has closed.
         rustix::net::recv(&self.socket, &mut [0; 1], RecvFlags::DONTWAIT).err() != Some(rustix::io::Errno::AGAIN)
-    }
-
-    pub fn compiled(&self, stub: &Arc<Stub>) -> Option<Bytes> {
-        self.compiled_stubs
-            .lock()
-            .iter()
-            .find(|(known, _)| known.as_ptr() == Arc::as_ptr(stub))
-            .map(|(_, code)| code.clone())
-    }
-
-    /// Whether scripts have been importing their tools.
-    pub fn has_compiled_a_stub(&self) -> bool {
-        !self.compiled_stubs.lock().is_empty()
-    }
-
-    pub fn remember(&self, stub: &Arc<Stub>, code: Bytes) {
-        let mut compiled = self.compiled_stubs.lock();
-        compiled.retain(|(known, _)| known.strong_count() > 0);
-        compiled.push((Arc::downgrade(stub), code));
     }
 }

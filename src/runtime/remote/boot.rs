@@ -23,7 +23,7 @@ use crate::runtime::Mode;
 use crate::runtime::marshal::Marshal;
 use crate::runtime::orders::{CLIENT_MODULES, HEAVY_MODULES, LIGHT_MODULES, RUNNER_MODULES, modules};
 use crate::runtime::variables::{self, GIT_CONFIG, Variables};
-use crate::sandbox::{Mechanism, Tier, WorkspaceAccess};
+use crate::sandbox::{Mechanism, Tier, WorkspaceAccess, os};
 use crate::{Error, Result};
 
 const BOOT: &str = include_str!("../../../runtime-stubs/far/_toolcell_arrive.py");
@@ -54,7 +54,11 @@ pub struct Way {
 impl Way {
     pub fn open(Shell { mut command, removal, folder }: Shell) -> io::Result<Self> {
         // In a group of its own, so that Ctrl-C cancels a run and does not cut it off.
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0).kill_on_drop(true);
+        os::keep_from_ctrl_c(&mut command)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .kill_on_drop(true);
         let mut child = command.spawn()?;
         let (output, mut stderr) = child.stdout.take().zip(child.stderr.take()).expect("both are piped");
         let (errors, is_silent) = (Arc::<Mutex<VecDeque<u8>>>::default(), CancellationToken::new());
@@ -116,8 +120,7 @@ impl Way {
         if let Some(removal) = removal.take() {
             let _ = output_of(removal).await;
         }
-        let pid = child.id().and_then(|pid| rustix::process::Pid::from_raw(pid as i32));
-        let _ = pid.map(|pid| rustix::process::kill_process(pid, rustix::process::Signal::TERM));
+        os::ask_to_end(child);
         if exit(EXIT_PATIENCE, child).await.is_none() {
             let _ = child.kill().await;
         }

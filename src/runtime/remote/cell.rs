@@ -1,7 +1,6 @@
 //! The server's side of a cell in another place.
 
 use std::io;
-use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -124,8 +123,9 @@ impl FarCell {
         self.line.tell("spawn", [runner.keeper.process.id(), Marshal::Bool(has_pipe), Marshal::Bool(merges_output)]);
         let variables = self.greeting.python_path.iter().map(|path| ("PYTHONPATH".into(), path.into())).collect();
         let address = format!("file:{}", self.greeting.private.join(private::RPC).display());
-        let (premises, address, token) = (&self.premises, address.as_ref(), seat.token());
-        let setup = Setup { premises, variables, address, token, will_wait, expects_calls: false };
+        let Greeting { private, workspace, .. } = &self.greeting;
+        let (address, token) = (address.as_ref(), seat.token());
+        let setup = Setup { private, workspace, variables, address, token, will_wait, expects_calls: false };
         // If it has ended, its keeper will tell.
         let _ = runner.orders.write_all(&setup.message()).await;
         (runner, seat)
@@ -201,7 +201,7 @@ impl Lease for Waiting {
                 let (_, writer) = line.stream(self.runner.keeper.process.id + FarRunner::STDIN);
                 tokio::spawn(pass_on(given.try_clone()?, writer));
             }
-            let mut order = for_one_run(script, &[], &guards.snapshot.view, &greeting.workspace);
+            let mut order = for_one_run(script, &script.own_path(&guards.snapshot.view, &greeting.workspace), &[]);
             order.push(b'\n');
             let _ = self.runner.orders.write_all(&order).await;
             Ok(())
@@ -213,8 +213,8 @@ impl Lease for Waiting {
     }
 }
 
-async fn pass_on(stdin: OwnedFd, mut writer: Writer) -> io::Result<u64> {
-    tokio::io::copy(&mut tokio::fs::File::from_std(stdin.into()), &mut writer).await
+async fn pass_on(stdin: std::fs::File, mut writer: Writer) -> io::Result<u64> {
+    tokio::io::copy(&mut tokio::fs::File::from_std(stdin), &mut writer).await
 }
 
 /// The far keeper sends a byte for each connection to the proxy's address, and takes it up when it is given a stream.

@@ -1,8 +1,7 @@
 //! A far cell's folder. `runtime-stubs/far/_toolcell_disk.py` answers.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::io::{self, Read, Write};
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -13,6 +12,7 @@ use parking_lot::Mutex;
 use super::line::{Held, Line};
 use crate::environment::{Disk, Draft, Kind, Later, Opened};
 use crate::runtime::marshal::Marshal;
+use crate::sandbox::os::name_of_bytes;
 
 /// A search asks for this much of a thousand files at once.
 const FIRST_BYTES: u64 = 32 << 10;
@@ -45,7 +45,7 @@ impl Disk for FarDisk {
     }
 
     fn link(&self, path: &Path) -> Later<'_, Option<PathBuf>> {
-        self.ask("link", path, &[], |target| Ok((!target.is_empty()).then(|| OsStr::from_bytes(&target).into())))
+        self.ask("link", path, &[], |target| Ok((!target.is_empty()).then(|| name_of_bytes(&target).into())))
     }
 
     fn get(&self, path: &Path) -> Later<'_, Opened<'_>> {
@@ -108,7 +108,7 @@ pub fn entries(listing: &[u8]) -> Vec<(OsString, Kind)> {
             b'd' => Kind::Folder,
             _ => Kind::Other,
         };
-        (!matches!(name, b"" | b"." | b"..") && !name.contains(&b'/')).then(|| (OsStr::from_bytes(name).into(), kind))
+        (!matches!(name, b"" | b"." | b"..") && !name.contains(&b'/')).then(|| (name_of_bytes(name), kind))
     };
     listing.split(|byte| *byte == 0).filter_map(entry).collect()
 }

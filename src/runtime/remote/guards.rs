@@ -21,7 +21,7 @@ impl Guards {
     /// Moves aside each forbidden path that has appeared.
     pub fn inspect(&self) {
         let mut quarantined = self.quarantined.lock();
-        quarantined.extend(self.snapshot.view.absent.iter().filter_map(|path| toolcell_keeper::quarantine(path)));
+        quarantined.extend(self.snapshot.view.absent.iter().filter_map(|path| crate::sandbox::os::quarantine(path)));
         quarantined.truncate(16);
     }
 

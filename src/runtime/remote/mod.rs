@@ -121,7 +121,8 @@ impl Remote {
         let is_bounded = backend.bounds_scratch() || confinement == Confinement::Tier(Tier::Namespaces);
         let scratch = if is_bounded { Mechanism::Tmpfs } else { Mechanism::Watchdog };
         let shared = if backend.wall() == Wall::Container { profile.files.clone() } else { Files::default() };
-        let policy = Arc::new(Policy::elsewhere(tier, profile, &shared, scratch)?);
+        let policy =
+            Arc::new(Policy::elsewhere(tier, profile, &shared, [Mechanism::Watchdog, Mechanism::Watchdog, scratch])?);
         backend.prepare().await?;
         let pool = Pool::new(Site { backend, confinement, policy, settings, writing: Arc::default() }, idle);
         let first = match pool.take(workspace).await {

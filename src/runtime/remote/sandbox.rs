@@ -9,11 +9,10 @@ use tokio::io::AsyncWriteExt;
 use super::Site;
 use super::boot::{MARK, Way, quote, quote_path};
 use crate::error::Context;
-use crate::sandbox::{Files, Limits, Tier};
+use crate::sandbox::{Files, Limits, Tier, os};
 use crate::tools::Census;
 use crate::{Error, Result};
 
-const OWN_BINARY: &str = "/proc/self/exe";
 /// For the far keeper, whose own limits are the profile's. It ends one interpreter, where these end the place.
 const SPARE_MEMORY_MB: u64 = 128;
 const SPARE_SCRATCH_MB: u64 = 1024;
@@ -84,7 +83,7 @@ fn from_home(paths: &[PathBuf]) -> Vec<String> {
 
 /// Sets the shell's `t` to a binary of this version, and its `d` to a folder in the state folder, which no cell can write to.
 async fn find_or_copy(way: &mut Way) -> Result<()> {
-    let found = std::fs::metadata(OWN_BINARY).context("read the toolcell binary")?;
+    let found = os::own_binary().and_then(std::fs::metadata).context("read the toolcell binary")?;
     let (version, size) = (env!("CARGO_PKG_VERSION"), found.len());
     let copy = format!("\"$d/toolcell-{}\"", digest((version, size, found.modified().ok())));
     let search = format!(
@@ -96,8 +95,8 @@ if fits {copy} 2>/dev/null || fits toolcell 2>/dev/null; then echo {MARK}; else 
 }}
 "#
     );
-    let here = rustix::system::uname();
-    let here = format!("{} {}", here.sysname().to_string_lossy(), here.machine().to_string_lossy());
+    let [system, _, processor] = os::system();
+    let here = format!("{system} {processor}");
     let failure = match way.say(search.as_bytes()).await {
         Some(there) if there.is_empty() => return Ok(()),
         Some(there) if there != here => format!("it is {there}, and this binary is for {here}"),
@@ -122,7 +121,7 @@ echo {MARK}
 "#
     );
     way.say(receive.as_bytes()).await?;
-    let (binary, input) = (tokio::fs::File::open(OWN_BINARY).await.ok()?, way.input.as_mut()?);
+    let (binary, input) = (tokio::fs::File::open(os::own_binary().ok()?).await.ok()?, way.input.as_mut()?);
     tokio::io::copy_buf(&mut tokio::io::BufReader::with_capacity(1 << 20, binary), input).await.ok()?;
     input.flush().await.ok()?;
     way.say(b"").await.map(drop)

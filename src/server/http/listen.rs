@@ -98,8 +98,7 @@ impl Server {
 
     async fn accept(&self, app: &Arc<App>, router: Router) -> Infallible {
         // The other descriptors are for cells.
-        let open_files = rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(1 << 20);
-        let places = Arc::new(Semaphore::new(open_files as usize / 2));
+        let places = Arc::new(Semaphore::new(crate::sandbox::os::raise_open_files() / 2));
         loop {
             let place = places.clone().acquire_owned().await.expect("it is never closed");
             let Ok((stream, _)) = self.listener.accept().await else {

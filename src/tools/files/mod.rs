@@ -10,7 +10,6 @@ mod workspace;
 
 use std::sync::Arc;
 
-use rustix::thread::{CapabilitySet, CapabilitySets};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use serde_json::value::RawValue;
@@ -20,6 +19,7 @@ pub use self::workspace::Workspace;
 use super::router::{parse, reply};
 use crate::broker::Outcome;
 use crate::environment::Opened;
+use crate::sandbox::os::CellAuthority;
 
 /// The error is for the script's author, and names the file.
 type Result<T> = std::result::Result<T, String>;
@@ -36,28 +36,6 @@ pub(super) async fn call(workspace: Arc<Workspace>, name: String, arguments: Box
         }
     };
     tokio::task::spawn_blocking(work).await.map_err(|error| error.to_string())?
-}
-
-/// While it lasts, this thread has no capabilities, as a cell has none.
-struct CellAuthority(CapabilitySets);
-
-impl CellAuthority {
-    fn assume() -> Result<Self> {
-        let lower = |held| {
-            rustix::thread::set_capabilities(None, CapabilitySets { effective: CapabilitySet::empty(), ..held })
-                .map(|()| held)
-        };
-        rustix::thread::capabilities(None)
-            .and_then(lower)
-            .map(CellAuthority)
-            .map_err(|error| format!("could not drop capabilities: {error}"))
-    }
-}
-
-impl Drop for CellAuthority {
-    fn drop(&mut self) {
-        let _ = rustix::thread::set_capabilities(None, self.0);
-    }
 }
 
 #[derive(Deserialize)]

@@ -13,7 +13,7 @@ use toolcell_keeper::{Access, View};
 
 use super::Result;
 use crate::environment::{Disk, Draft, Later, Opened};
-use crate::sandbox::Profile;
+use crate::sandbox::{Profile, os};
 use crate::util::shorten;
 
 const MAX_LINKS: usize = 40;
@@ -103,12 +103,18 @@ impl Workspace {
         self.path().join(&place.relative).to_string_lossy().into_owned()
     }
 
+    /// As the view spells it.
+    fn ruled(&self, relative: &Path) -> PathBuf {
+        let full = self.path().join(relative);
+        if self.view.entries.is_empty() { full } else { os::spelled(full) }
+    }
+
     pub(super) fn is_hidden(&self, relative: &Path) -> bool {
-        self.view.access(&self.path().join(relative)) == Some(Access::Hidden)
+        self.view.access(&self.ruled(relative)) == Some(Access::Hidden)
     }
 
     pub(super) fn holds_hidden(&self, folder: &Path) -> bool {
-        let folder = self.path().join(folder);
+        let folder = self.ruled(folder);
         self.view.entries.iter().any(|(path, access)| *access == Access::Hidden && path.starts_with(&folder))
     }
 
@@ -141,7 +147,7 @@ impl Workspace {
 
     fn follow(&self, mut path: &Path, found: &mut PathBuf, links: &mut usize, asked: &mut Asked) -> io::Result<()> {
         let outside = || io::Error::other(format!("it is outside the workspace, {}", self.path().display()));
-        if path.is_absolute() {
+        if matches!(path.components().next(), Some(Component::Prefix(_) | Component::RootDir)) {
             path = path.strip_prefix(self.path()).map_err(|_| outside())?;
             found.clear();
         }
@@ -155,7 +161,7 @@ impl Workspace {
                         continue;
                     };
                     if *links == MAX_LINKS {
-                        return Err(io::Error::from_raw_os_error(libc::ELOOP));
+                        return Err(io::Error::other("Too many levels of symbolic links"));
                     }
                     *links += 1;
                     found.pop();
@@ -181,7 +187,7 @@ impl Workspace {
 
     pub(super) fn check_writable(&self, place: &Place) -> Result<()> {
         self.check_open()?;
-        let full = self.path().join(&place.relative);
+        let full = self.ruled(&place.relative);
         if !self.is_writable {
             Err(place.blame("the profile makes the workspace read-only"))
         } else if matches!(self.view.access(&full), Some(Access::Read | Access::Hidden))

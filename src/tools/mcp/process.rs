@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
-use rustix::process::{Pid, Signal};
 use tokio::process::{ChildStdin, ChildStdout};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -68,7 +67,7 @@ impl Command {
     pub fn start(&self) -> Result<(Process, ChildStdout, ChildStdin), String> {
         let mut command = tokio::process::Command::new(&self.program);
         command.args(&self.arguments).env_remove("TOOLCELL_TOKEN").env(NESTED, "1").envs(&self.env);
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).process_group(0);
+        command.stdin(Stdio::piped()).stdout(Stdio::piped());
         match &self.folder {
             Some(folder) if !folder.is_dir() => return Err(format!("its cwd, {}, is not a folder", folder.display())),
             Some(folder) => _ = command.current_dir(folder),
@@ -76,9 +75,9 @@ impl Command {
         }
         // The rest may be arguments, with a key among them.
         let name = self.program.split_whitespace().next().unwrap_or_default();
-        let mut child = command.spawn().map_err(|error| format!("could not start {name}: {error}"))?;
+        let (mut child, group) = crate::sandbox::os::spawn_apart(&mut command)
+            .map_err(|error| format!("could not start {name}: {error}"))?;
         let (output, input) = child.stdout.take().zip(child.stdin.take()).expect("they are piped");
-        let group = Group(child.id().and_then(|id| Pid::from_raw(id as i32)));
         let ending = tokio::spawn(async move {
             let _group = group;
             child.wait().await.ok()
@@ -98,13 +97,5 @@ impl Process {
     /// How it ended, if it does so within `patience`. Otherwise it is killed.
     pub async fn end(self, patience: Duration) -> Option<ExitStatus> {
         tokio::time::timeout(patience, self.0).await.ok()?.ok()?
-    }
-}
-
-struct Group(Option<Pid>);
-
-impl Drop for Group {
-    fn drop(&mut self) {
-        let _ = self.0.map(|group| rustix::process::kill_process_group(group, Signal::KILL));
     }
 }

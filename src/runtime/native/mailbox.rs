@@ -5,22 +5,21 @@
 //! The script can write anything there, so nothing in the folder is followed, awaited or trusted.
 
 use std::ffi::OsStr;
-use std::io::{self, Read};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::io::{self, Read, Write};
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
+use cap_std::fs::Dir;
 use notify::{EventKindMask, RecursiveMode, Watcher};
-use rustix::fs::{AtFlags, FileType, Mode};
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 
-use super::flow::{Admission, TOKEN_LENGTH};
-use super::lines::{Frame, HEAD_BYTES};
-use super::{Link, Seat};
-use crate::util::{StagedFile, list_beneath, open_regular};
+use crate::environment::StagedFile;
+use crate::rpc::lines::Frame;
+use crate::rpc::{Admission, Link, Seat};
+use crate::sandbox::os::open_regular;
 
 /// Entries past this many are not looked at, so a script that floods its folder only stalls itself.
 const MAX_ENTRIES: usize = 65_536;
@@ -28,7 +27,7 @@ const POLL_BEHIND_EVENTS: Duration = Duration::from_millis(50);
 const POLL_WITHOUT_EVENTS: Duration = Duration::from_millis(2);
 
 /// Serves the folder until it is dropped. Without `use_events` it only polls.
-pub async fn serve(folder: OwnedFd, link: Arc<Link>, use_events: bool) {
+pub async fn serve(folder: Dir, link: Arc<Link>, use_events: bool) {
     let folder = Arc::new(folder);
     let changed = Arc::new(Notify::new());
     let watcher = use_events.then(|| watch(&folder, changed.clone()).ok()).flatten();
@@ -41,8 +40,8 @@ pub async fn serve(folder: OwnedFd, link: Arc<Link>, use_events: bool) {
                 calls.spawn(async move {
                     let reply = link.answer(&seat, message, admission).await;
                     let deliver = |line| {
-                        StagedFile::new(folder.try_clone()?, Mode::RUSR | Mode::WUSR, line)?
-                            .commit(name.with_extension("res").as_os_str())
+                        let mut staged = StagedFile::new(folder.try_clone()?)?;
+                        staged.file.write_all(line).and_then(|()| staged.commit(name.with_extension("res").as_os_str()))
                     };
                     // An empty reply says that there was no room for the real one.
                     deliver(&reply.line).or_else(|_| deliver(b""))
@@ -55,7 +54,7 @@ pub async fn serve(folder: OwnedFd, link: Arc<Link>, use_events: bool) {
     }
 }
 
-fn watch(folder: &OwnedFd, changed: Arc<Notify>) -> notify::Result<impl Watcher + use<>> {
+fn watch(folder: &Dir, changed: Arc<Notify>) -> notify::Result<impl Watcher + use<>> {
     let on_event = move |event: notify::Result<notify::Event>| {
         // An error or an overflow names no path, and calls for a scan too.
         if event.map_or(true, |event| event.paths.last().is_none_or(|path| is_request(path))) {
@@ -72,17 +71,17 @@ fn is_request(name: &Path) -> bool {
     name.extension() == Some(OsStr::new("req"))
 }
 
-fn requests_in(folder: &OwnedFd) -> Vec<PathBuf> {
-    let entries = list_beneath(folder, Path::new("")).into_iter().flatten().take(MAX_ENTRIES);
-    let files = entries.filter(|(_, kind)| *kind == FileType::RegularFile).map(|(name, _)| PathBuf::from(name));
+fn requests_in(folder: &Dir) -> Vec<PathBuf> {
+    let entries = folder.entries().into_iter().flatten().flatten().take(MAX_ENTRIES);
+    let files = entries.map(|entry| PathBuf::from(entry.file_name()));
     let mut names: Vec<_> = files.filter(|name| is_request(name)).collect();
     names.sort_unstable();
     names
 }
 
-async fn take_request(folder: &OwnedFd, name: &Path, link: &Link) -> io::Result<(Arc<Seat>, Frame, Admission)> {
+async fn take_request(folder: &Dir, name: &Path, link: &Link) -> io::Result<(Arc<Seat>, Frame, Admission)> {
     let (file, found) = open_regular(folder, name)?;
-    rustix::fs::unlinkat(folder, name, AtFlags::empty())?;
+    folder.remove_file(name)?;
     let (wanted, is_whole) = link.part_to_read(found.len());
     let admission = link.admit(wanted).await;
     // Only what is there now is read, however the file grows.
@@ -90,26 +89,4 @@ async fn take_request(folder: &OwnedFd, name: &Path, link: &Link) -> io::Result<
     file.take(wanted as u64).read_to_end(&mut content)?;
     let (seat, message) = link.open_request(content, is_whole).ok_or(io::ErrorKind::PermissionDenied)?;
     Ok((seat, message, admission))
-}
-
-impl Link {
-    /// How much to read of a request's file, and whether that is all of it.
-    pub(super) fn part_to_read(&self, size: u64) -> (usize, bool) {
-        let limit = self.message_bytes();
-        // The token and the call each have a line end.
-        match size <= (TOKEN_LENGTH + limit + 2) as u64 {
-            true => (size as usize, true),
-            false => (TOKEN_LENGTH + 1 + limit.min(HEAD_BYTES), false),
-        }
-    }
-
-    /// `None` if it does not start with a token of the cell's.
-    pub(super) fn open_request(&self, mut content: Vec<u8>, is_whole: bool) -> Option<(Arc<Seat>, Frame)> {
-        let seat = self.seat_of(content.get(..=TOKEN_LENGTH)?)?;
-        if is_whole && content.len() > TOKEN_LENGTH + 1 {
-            content.pop_if(|last| *last == b'\n');
-        }
-        let call = Bytes::from(content).slice(TOKEN_LENGTH + 1..);
-        Some((seat, if is_whole { Frame::Line(call) } else { Frame::TooLong(call) }))
-    }
 }

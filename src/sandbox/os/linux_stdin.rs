@@ -5,35 +5,35 @@
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Read, Seek, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 use std::time::Duration;
 
-use crate::util::memory_file;
+use super::memory_file;
 
 const PIPEFS_MAGIC: u64 = 0x5049_5045;
 /// A larger file is relayed, so the script cannot seek in it.
 const MAX_COPY_BYTES: u64 = 64 << 20;
 
 /// What the script reads from. `None` if there is nothing to read.
-pub fn for_script() -> io::Result<Option<OwnedFd>> {
-    let mut input = File::from(io::stdin().as_fd().try_clone_to_owned()?);
+pub fn stdin_for_script() -> io::Result<Option<File>> {
+    let mut input = super::copy_of_stdin()?;
     let found = input.metadata()?;
     if found.file_type().is_char_device() && found.rdev() == rustix::fs::makedev(1, 3) {
         return Ok(None);
     } else if found.file_type().is_fifo() && rustix::fs::fstatfs(&input)?.f_type as u64 == PIPEFS_MAGIC {
-        return Ok(Some(input.into()));
+        return Ok(Some(input));
     } else if found.is_file() && (1..=MAX_COPY_BYTES).contains(&found.len()) {
         // Without moving the offset, which a shell loop around toolcell may share.
         let start = input.stream_position()?;
         let mut content = vec![0; found.len().saturating_sub(start) as usize];
         if input.read_exact_at(&mut content, start).is_ok() {
-            return Ok(Some(memory_file("stdin", &content)?.into()));
+            return Ok(Some(memory_file("stdin", &content)?));
         }
     }
     let (theirs, ours) = io::pipe()?;
     std::thread::spawn(move || relay(input, ours));
-    Ok(Some(theirs.into()))
+    Ok(Some(OwnedFd::from(theirs).into()))
 }
 
 fn relay(mut input: File, mut output: io::PipeWriter) -> io::Result<()> {

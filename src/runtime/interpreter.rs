@@ -1,10 +1,8 @@
 //! Finds a Python interpreter, and learns what a cell needs of it.
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{Read, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
@@ -16,12 +14,11 @@ use toolcell_keeper::private;
 use crate::error::Context;
 use crate::runtime::orders::{CLIENT_MODULES, RUNNER_MODULES, modules};
 use crate::runtime::variables::{self, Variables};
+use crate::sandbox::os::{self, Stamp};
 use crate::sandbox::{InterpreterFolders, Policy};
-use crate::util::Stamp;
 use crate::{Error, Result};
 
-pub const BOOT: &str = include_str!("../../../runtime-stubs/_toolcell_boot.py");
-const PROBE: &str = include_str!("../../../runtime-stubs/_toolcell_probe.py");
+const PROBE: &str = include_str!("../../runtime-stubs/_toolcell_probe.py");
 const TEMPLATE_MODULES: [(&str, &str); 2] = modules!("": "_toolcell_site", "_toolcell_template");
 
 const PROBE_PATIENCE: Duration = Duration::from_secs(60);
@@ -30,9 +27,11 @@ const PROBE_PATIENCE: Duration = Duration::from_secs(60);
 pub struct Interpreter {
     pub folders: InterpreterFolders,
     pub version: String,
+    /// The one that a virtual environment was made from.
+    pub base_executable: PathBuf,
     user_base: Option<PathBuf>,
     /// toolcell's Python modules, compiled by this interpreter.
-    pub(super) bundle: Vec<u8>,
+    pub bundle: Vec<u8>,
     /// The folders that change when a package is installed or removed.
     packages: Vec<(PathBuf, Stamp)>,
     /// What else the findings rest on.
@@ -44,22 +43,14 @@ struct Findings {
     #[serde(flatten)]
     folders: InterpreterFolders,
     version: String,
+    base_executable: PathBuf,
     user_base: Option<PathBuf>,
 }
 
 impl Interpreter {
     /// The named interpreter, or else the active environment's, or else `python3`.
     pub async fn find(python: Option<&Path>, state_dir: Option<&Path>) -> Result<Self> {
-        let active = std::env::var_os("VIRTUAL_ENV")
-            .map(|prefix| Path::new(&prefix).join("bin/python"))
-            .filter(|path| path.exists());
-        let name = python.map(Path::to_path_buf).or(active).unwrap_or_else(|| "python3".into());
-        let not_found = |_| {
-            Error::invalid(format_args!("there is no Python interpreter {}; name one with --python", name.display()))
-        };
-        let program =
-            std::path::absolute(which::which(&name).map_err(not_found)?).context("find the current folder")?;
-
+        let program = locate(&named_python(python).unwrap_or(os::PYTHON.into()))?;
         let cache = state_dir.and_then(|state_dir| cache_file(&program, state_dir));
         if let Some(cached) =
             cache.as_deref().and_then(load).filter(|cached| cached.is_current() && unchanged(&cached.installation))
@@ -89,14 +80,26 @@ impl Interpreter {
         environment.remove(std::ffi::OsStr::new("PYTHONPATH"));
         environment
     }
+}
 
-    /// The arguments that start `module` from the bundle.
-    pub(super) fn boot_arguments(&self, module: &str, preload: &[String]) -> Vec<OsString> {
-        [module.into(), self.bundle.len().to_string().into()]
-            .into_iter()
-            .chain(preload.iter().map(Into::into))
-            .collect()
-    }
+/// The one that the user has chosen, by its name or by activating its environment.
+pub(super) fn named_python(python: Option<&Path>) -> Option<PathBuf> {
+    let active = std::env::var_os("VIRTUAL_ENV").map(|prefix| Path::new(&prefix).join(os::PYTHON_IN_PREFIX));
+    python.map(Into::into).or(active.filter(|path| path.exists()))
+}
+
+pub(super) fn locate(name: &Path) -> Result<PathBuf> {
+    let not_found =
+        |_| Error::invalid(format_args!("there is no Python interpreter {}; name one with --python", name.display()));
+    std::path::absolute(which::which(name).map_err(not_found)?).context("find the current folder")
+}
+
+/// What the host runs of a virtual environment.
+pub fn parts_of_prefix(prefix: PathBuf) -> impl Iterator<Item = PathBuf> {
+    ["bin", "lib", "Lib", "Scripts", "pyvenv.cfg"]
+        .into_iter()
+        .map(move |part| prefix.join(part))
+        .filter(|path| path.exists())
 }
 
 /// The variables that name a private folder's parts.
@@ -134,12 +137,20 @@ async fn probe(program: &Path) -> std::result::Result<Interpreter, Box<dyn std::
         .trim_end()
         .into());
     };
-    let Findings { folders, version, user_base } = serde_json::from_slice(&output.stdout[..end])?;
+    let Findings { folders, version, base_executable, user_base } = serde_json::from_slice(&output.stdout[..end])?;
     let stamped = |path: PathBuf| (path.clone(), Stamp::of(&path));
     let configurations = folders.prefixes.iter().map(|prefix| prefix.join("pyvenv.cfg"));
     let installation = configurations.chain([program.into(), folders.executable.clone()]).map(stamped).collect();
     let packages = folders.site_folders.iter().cloned().map(stamped).collect();
-    Ok(Interpreter { bundle: output.stdout[end + 1..].to_vec(), folders, version, user_base, packages, installation })
+    Ok(Interpreter {
+        bundle: output.stdout[end + 1..].to_vec(),
+        folders,
+        version,
+        base_executable,
+        user_base,
+        packages,
+        installation,
+    })
 }
 
 /// `None` for a script such as a pyenv shim, which may choose another interpreter each time.
@@ -156,10 +167,8 @@ fn cache_file(program: &Path, state_dir: &Path) -> Option<PathBuf> {
 fn load(file: &Path) -> Option<Interpreter> {
     let mut file = std::fs::File::open(file).ok()?;
     // It holds code that a template runs, so nobody else may have written it.
-    let found = file
-        .metadata()
-        .ok()
-        .filter(|found| found.uid() == rustix::process::geteuid().as_raw() && found.mode() & 0o022 == 0)?;
+    let is_own = |(owner, _, mode): (u32, u32, u32)| owner == os::own_user().0 && mode & 0o022 == 0;
+    let found = file.metadata().ok().filter(|found| is_own(os::ownership(found)))?;
     let mut bytes = Vec::with_capacity(found.len() as usize);
     file.read_to_end(&mut bytes).ok()?;
     postcard::from_bytes(&bytes).ok()
@@ -167,7 +176,7 @@ fn load(file: &Path) -> Option<Interpreter> {
 
 fn store(file: &Path, interpreter: &Interpreter) -> std::io::Result<()> {
     let folder = file.parent().expect("it is in the state folder");
-    std::fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    os::make_private_folder(folder)?;
     let mut staged = tempfile::NamedTempFile::new_in(folder)?;
     staged.write_all(&postcard::to_allocvec(interpreter).map_err(std::io::Error::other)?)?;
     staged.persist(file).map(drop).map_err(|error| error.error)

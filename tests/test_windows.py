@@ -1,0 +1,40 @@
+"""`test_platform.py` under wine, with the Windows build and a Windows CPython. Wine proves nothing about isolation."""
+
+import os
+import pathlib
+import shutil
+import subprocess
+
+import pytest
+from harness import ROOT, WASM_STATE
+
+pytestmark = pytest.mark.rig
+RIGS = (ROOT / "target").resolve() / "rigs"
+
+
+def on_its_drive(path):
+    return "Z:" + str(path).replace("/", "\\")
+
+
+@pytest.mark.timeout(900)
+def test_the_main_job(tmp_path):
+    # The guest is the same on every platform, and is compiled anew for this one.
+    state = RIGS / "windows-state"
+    only_guests = shutil.ignore_patterns("*.compiled")
+    shutil.copytree(pathlib.Path(WASM_STATE, "toolcell/wasm"), state / "toolcell/wasm", ignore=only_guests, dirs_exist_ok=True)
+    variables = {
+        "PATH": os.defpath,
+        "HOME": str(tmp_path),
+        "LANG": "C.UTF-8",
+        "WINEPREFIX": str(RIGS / "wine"),
+        "WINEDEBUG": "-all",
+        "WINEDLLOVERRIDES": "mscoree,mshtml=",
+        "WINEPATH": on_its_drive(RIGS / "windows-python/Library/bin"),
+        "XDG_STATE_HOME": on_its_drive(state),
+        "TOOLCELL_BIN": on_its_drive(RIGS / "platforms/x86_64-pc-windows-gnu/debug/toolcell.exe"),
+    }
+    tests = ["-m", "pytest", "--noconftest", "-pno:cacheprovider", "--tb=short", "tests/test_platform.py"]
+    done = subprocess.run(
+        ["wine", RIGS / "windows-python/python.exe", *tests], cwd=ROOT, env=variables, input=b"", capture_output=True, check=False
+    )
+    assert (done.returncode, b" passed" in done.stdout) == (0, True), (done.stdout + done.stderr).decode(errors="replace")
