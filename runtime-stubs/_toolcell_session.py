@@ -61,7 +61,11 @@ class Session(runner.Run):
         self._cpu = time.process_time()
 
     def _account(self) -> bytes:
-        return b"null,[%d,%de-6,0,%d,0]" % (self.exit_code, (time.process_time() - self._cpu) * 1e6, _thread._count() > 0)
+        return b"null,[%d,%de-6,0,%d,0]" % (
+            self.exit_code,
+            (time.process_time() - self._cpu) * 1e6,
+            _thread._count() > 0,
+        )
 
     def _end(self, is_last: bool) -> None:
         runner.flush_open_files()

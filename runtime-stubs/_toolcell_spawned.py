@@ -1,4 +1,4 @@
-"""The first code of an interpreter that was started for one cell, off Linux: `ADDRESS FILE_BYTES OPEN_FILES PRELOAD...`."""
+"""The first code of a cell's own interpreter, off Linux: `ADDRESS FILE_BYTES OPEN_FILES PRELOAD...`."""
 
 import os
 import sys

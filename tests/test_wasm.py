@@ -14,8 +14,12 @@ from test_containment import REPOSITORY, TRY_EACH, host, state_of, unconfined, w
 from toolcell import RefusedError
 
 #: Each needs processes, threads, sockets or native code.
-NATIVE_SCRIPTS = "asyncio_tasks c_stream forked multiprocessing_methods scientific shutdown standard_library subprocesses"
-NATIVE_CASES = "asyncio-wakeup leftover-child matplotlib-png mp-semaphores own-loopback-server pandas-numpy temp-files user-lookup"
+NATIVE_SCRIPTS = (
+    "asyncio_tasks c_stream forked multiprocessing_methods scientific shutdown standard_library subprocesses"
+)
+NATIVE_CASES = (
+    "asyncio-wakeup leftover-child matplotlib-png mp-semaphores own-loopback-server pandas-numpy temp-files user-lookup"
+)
 #: WASI has no file modes, and its open folders are descriptors.
 UNLIKE = {"files_and_attributes": "umask", "closed_descriptors": "Bad file descriptor"}
 
@@ -37,7 +41,9 @@ def assert_like_plain(machine, code):
     """The versions differ, so of a traceback only the lines that are not indented count."""
 
     def gist(stderr):
-        return [line for line in test_ordinary.without_paths(stderr).splitlines() if re.match(r"\w+(Error)?: |\w+ \(", line)]
+        return [
+            line for line in test_ordinary.without_paths(stderr).splitlines() if re.match(r"\w+(Error)?: |\w+ \(", line)
+        ]
 
     (machine.workspace / "helper.py").write_text("WORD = 'imported'\n")
     output, stderr, exit_code, files = test_ordinary.plain(machine, code.encode())
@@ -102,7 +108,10 @@ for _name in ("ctypes", "fcntl", "mmap", "resource", "termios"):
 def test_attempts_fail_in_a_guest_and_succeed_outside(machine, host, name):  # noqa: F811
     code = (ROOT / f"tests/containment/{name}.py").read_text() + TRY_EACH
     attempts = re.findall(r"^def ([a-z]\w+)", code, re.MULTILINE)
-    stdin, bare = json.dumps({**host, "attempts": attempts}), BARE + code.replace("except (OSError,", "except (Exception,")
+    stdin, bare = (
+        json.dumps({**host, "attempts": attempts}),
+        BARE + code.replace("except (OSError,", "except (Exception,"),
+    )
     watched = (machine.outside, machine.folder / "readable", machine.workspace / ".git/hooks")
     before = state_of(*watched)
     with machine.sandbox(workspace=machine.workspace, read=[machine.folder / "readable"]) as box, box.session() as kept:
@@ -143,7 +152,11 @@ def test_a_session_outlives_a_timeout(machine, wait):
 
 
 @pytest.mark.parametrize(
-    "code", ["import re\nre.match('(a*)*b', 'a' * 80)", "while True:\n  try:\n    while True: pass\n  except BaseException: pass"]
+    "code",
+    [
+        "import re\nre.match('(a*)*b', 'a' * 80)",
+        "while True:\n  try:\n    while True: pass\n  except BaseException: pass",
+    ],
 )
 def test_the_time_limit_holds_against_code_that_never_listens(machine, code):
     result = machine.execute(code, timeout=0.3)

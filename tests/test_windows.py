@@ -21,7 +21,9 @@ def test_the_main_job(tmp_path):
     # The guest is the same on every platform, and is compiled anew for this one.
     state = RIGS / "windows-state"
     only_guests = shutil.ignore_patterns("*.compiled")
-    shutil.copytree(pathlib.Path(WASM_STATE, "toolcell/wasm"), state / "toolcell/wasm", ignore=only_guests, dirs_exist_ok=True)
+    shutil.copytree(
+        pathlib.Path(WASM_STATE, "toolcell/wasm"), state / "toolcell/wasm", ignore=only_guests, dirs_exist_ok=True
+    )
     variables = {
         "PATH": os.defpath,
         "HOME": str(tmp_path),
@@ -35,6 +37,13 @@ def test_the_main_job(tmp_path):
     }
     tests = ["-m", "pytest", "--noconftest", "-pno:cacheprovider", "--tb=short", "tests/test_platform.py"]
     done = subprocess.run(
-        ["wine", RIGS / "windows-python/python.exe", *tests], cwd=ROOT, env=variables, input=b"", capture_output=True, check=False
+        ["wine", RIGS / "windows-python/python.exe", *tests],
+        cwd=ROOT,
+        env=variables,
+        input=b"",
+        capture_output=True,
+        check=False,
     )
-    assert (done.returncode, b" passed" in done.stdout) == (0, True), (done.stdout + done.stderr).decode(errors="replace")
+    assert (done.returncode, b" passed" in done.stdout) == (0, True), (done.stdout + done.stderr).decode(
+        errors="replace"
+    )

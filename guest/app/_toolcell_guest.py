@@ -1,4 +1,4 @@
-"""The guest's entry. Its top level runs once, as the guest is built; each instance starts from the memory that leaves."""
+"""The guest's entry. Its top level runs as the guest is built, and each instance starts from what that leaves."""
 
 from __future__ import annotations
 
@@ -22,9 +22,9 @@ import _toolcell_runner as runner  # noqa: E402
 import wit_world as host  # noqa: E402
 from _toolcell_session import Session, renew_stream  # noqa: E402
 
-_LOADED = """_toolcell_aio _toolcell_lookup _toolcell_outcome _toolcell_tools _strptime argparse base64 bisect calendar csv
-    datetime decimal difflib encodings.ascii encodings.latin_1 encodings.utf_8_sig fractions glob gzip hashlib heapq html
-    logging pathlib pickle pprint queue secrets shlex shutil sqlite3 statistics string tempfile textwrap tomllib
+_LOADED = """_toolcell_aio _toolcell_lookup _toolcell_outcome _toolcell_tools _strptime argparse base64 bisect calendar
+    csv datetime decimal difflib encodings.ascii encodings.latin_1 encodings.utf_8_sig fractions glob gzip hashlib heapq
+    html logging pathlib pickle pprint queue secrets shlex shutil sqlite3 statistics string tempfile textwrap tomllib
     traceback unicodedata urllib.parse uuid xml.etree.ElementTree zipfile"""
 _answer: list[bytes] = []
 #: Each interrupt takes a reference to its exception that nobody gave it.

@@ -67,15 +67,15 @@ class Loop(asyncio.BaseEventLoop):
         self._selector = self
         self._readers: dict[int, Callable[[], object]] = {}
 
-    def add_reader(self, fd: Any, callback: Any, *args: Any) -> None:
+    def add_reader(self, fd: Any, callback: Any, *args: Any) -> None:  # type: ignore[override]
         if fd not in _channels:
             raise NotImplementedError("watching a descriptor needs --runtime native")
-        self._readers[fd] = callback
+        self._readers[fd] = lambda: callback(*args)
 
     def remove_reader(self, fd: Any) -> bool:
         return self._readers.pop(fd, None) is not None
 
-    def add_writer(self, fd: Any, callback: Any, *args: Any) -> None:
+    def add_writer(self, fd: Any, callback: Any, *args: Any) -> None:  # type: ignore[override]
         """`select` sees that the channel is sending."""
 
     def remove_writer(self, fd: Any) -> bool:
@@ -83,7 +83,9 @@ class Loop(asyncio.BaseEventLoop):
 
     def select(self, timeout: float | None) -> list[int]:
         watched = [_channels[fd] for fd in self._readers]
-        seconds = min(_FOR_EVER if timeout is None else timeout, *(0.01 for one in watched if one.is_sending), _FOR_EVER)
+        seconds = min(
+            _FOR_EVER if timeout is None else timeout, *(0.01 for one in watched if one.is_sending), _FOR_EVER
+        )
         if seconds > 0 and not any(channel.arrived for channel in watched):
             _wait(seconds, for_reply=True)
         _sort_replies()

@@ -1,4 +1,4 @@
-"""Keeps the standard library and the time zones in the guest's memory, compiled. A page costs nothing until it is read."""
+"""Keeps the standard library and the time zones in the guest's memory, compiled. Unread pages cost nothing."""
 
 from __future__ import annotations
 

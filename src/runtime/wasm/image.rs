@@ -101,7 +101,9 @@ fn open_compiled(engine: &Engine, path: &Path) -> Option<Component> {
     };
     is_own(path.parent()?).and(is_own(path))?;
     // SAFETY: only this user can have written it, no cell can, and `store` never changes a file that has this name.
-    unsafe { Component::deserialize_file(engine, path) }.ok()
+    let mapped = unsafe { Component::deserialize_file(engine, path) };
+    // SAFETY: likewise. Wine, and a mount without execution, cannot map it.
+    mapped.ok().or_else(|| unsafe { Component::deserialize(engine, std::fs::read(path).ok()?) }.ok())
 }
 
 fn store(compiled: &Component, path: &Path) -> std::io::Result<()> {
