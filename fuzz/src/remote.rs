@@ -44,7 +44,9 @@ pub fn address(data: &[u8]) {
     let Ok(Some(address)) = Address::parse(&String::from_utf8_lossy(data)) else { return };
     let words = match &address {
         Address::Ssh(login) => login.user.iter().chain([&login.host]).collect(),
-        Address::Container { image, .. } | Address::Apptainer { image, .. } | Address::Cloud { image, .. } => vec![image],
+        Address::Container { image, .. } | Address::Apptainer { image, .. } | Address::Cloud { image, .. } => {
+            vec![image]
+        }
         Address::Program(program) => vec![program],
     };
     assert!(words.iter().all(|word| !word.is_empty() && !word.starts_with('-')));

@@ -128,7 +128,8 @@ pub fn relay(data: &[u8]) {
         let mut lines = Vec::new();
         for (number, message) in (0..).zip(messages) {
             let size = token.len() + message.len() + 2;
-            let part = if message.len() > MESSAGE_BYTES { &[&message[..HEAD_BYTES]][..] } else { &[message, b"\n"] };
+            let part =
+                if message.len() > MESSAGE_BYTES { &[&message[..HEAD_BYTES]][..] } else { &[&message[..], b"\n"] };
             far.write_u32_le(number).await.unwrap();
             far.write_u64_le(size as u64).await.unwrap();
             far.write_all(&[token.as_bytes(), b"\n", &part.concat()].concat()).await.unwrap();

@@ -90,3 +90,24 @@ async fn take_request(folder: &Dir, name: &Path, link: &Link) -> io::Result<(Arc
     let (seat, message) = link.open_request(content, is_whole).ok_or(io::ErrorKind::PermissionDenied)?;
     Ok((seat, message, admission))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// As on a drive that WSL2 has mounted.
+    #[tokio::test]
+    async fn a_request_is_answered_with_no_change_event() {
+        let (folder, link) = (tempfile::tempdir().unwrap(), Link::new(512, 4));
+        let (seat, reply) = (link.new_seat(), folder.path().join("1.res"));
+        tokio::spawn(serve(Dir::from_std_file(std::fs::File::open(&folder).unwrap()), link, false));
+        tokio::time::sleep(POLL_BEHIND_EVENTS).await;
+        std::fs::write(folder.path().join("1.req"), format!("{}\n{{}}\n", seat.token())).unwrap();
+        let answered = async {
+            while !reply.exists() {
+                tokio::time::sleep(POLL_WITHOUT_EVENTS).await;
+            }
+        };
+        assert!(tokio::time::timeout(Duration::from_secs(20), answered).await.is_ok());
+    }
+}

@@ -238,13 +238,16 @@ fn follow(
     let (mut child, tree) = Tree::spawn(&mut command, limits)?;
     let (tree, pid, input) = (Arc::new(tree), child.id().unwrap_or_default() as i32, child.stdin.take());
     let ordered = tree.clone();
-    let (keeper, ended) = Follower::new(move |order| match order {
-        Order::Interrupt if is_command => Ok(ordered.terminate()),
-        Order::Interrupt => Ok(ordered.interrupt(false)),
-        Order::Settle { was_stopped: true } => Ok(ordered.interrupt(true)),
-        Order::Kill => Ok(ordered.kill()),
-        Order::LowerMemory(bytes) => ordered.lower_memory(bytes),
-        _ => Ok(()),
+    let (keeper, ended) = Follower::new(move |order| {
+        match order {
+            Order::Interrupt if is_command => ordered.terminate(),
+            Order::Interrupt => ordered.interrupt(false),
+            Order::Settle { was_stopped: true } => ordered.interrupt(true),
+            Order::Kill => ordered.kill(),
+            Order::LowerMemory(bytes) => ordered.lower_memory(bytes)?,
+            _ => {}
+        }
+        Ok(())
     });
     tokio::spawn(async move {
         let killed_for = tokio::select! { _ = child.wait() => None, limit = tree.watch() => Some(limit) };

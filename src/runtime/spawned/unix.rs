@@ -70,10 +70,17 @@ impl Tree {
         let leader = child.id().and_then(|id| Pid::from_raw(id as i32)).ok_or(io::ErrorKind::NotFound)?;
         let mut guardian = Command::new("/bin/sh");
         guardian.args(["-c", &format!("read _; kill -9 -{}", leader.as_raw_pid())]).env_clear();
-        let guardian = os::keep_from_ctrl_c(&mut guardian).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+        let guardian = os::keep_from_ctrl_c(&mut guardian)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()?;
         let (memory_bytes, processes) = ((limits.memory_mb << 20).into(), limits.processes);
         let (is_killed, was_stopped, peak_bytes) = Default::default();
-        Ok((child, Tree { leader, guardian: guardian.into(), is_killed, was_stopped, memory_bytes, peak_bytes, processes }))
+        Ok((
+            child,
+            Tree { leader, guardian: guardian.into(), is_killed, was_stopped, memory_bytes, peak_bytes, processes },
+        ))
     }
 
     fn signal(&self, signal: Signal) {
@@ -117,7 +124,8 @@ impl Tree {
         loop {
             tokio::time::sleep(WATCH_PAUSE).await;
             let listing = everyone().await;
-            let sizes = listing.lines().filter_map(|line| line.trim_start().split_once(' ').filter(|(id, _)| *id == group));
+            let sizes =
+                listing.lines().filter_map(|line| line.trim_start().split_once(' ').filter(|(id, _)| *id == group));
             let sizes: Vec<u64> = sizes.filter_map(|(_, kilobytes)| kilobytes.trim().parse().ok()).collect();
             self.peak_bytes.fetch_max(sizes.iter().max().unwrap_or(&0) << 10, Relaxed);
             if sizes.iter().sum::<u64>() << 10 > self.memory_bytes.load(Relaxed) {
@@ -135,7 +143,8 @@ impl Tree {
 
 /// Each process's group and size. One listing serves all the cells for a while.
 async fn everyone() -> std::sync::Arc<str> {
-    static LAST: tokio::sync::Mutex<Option<(std::time::Instant, std::sync::Arc<str>)>> = tokio::sync::Mutex::const_new(None);
+    static LAST: tokio::sync::Mutex<Option<(std::time::Instant, std::sync::Arc<str>)>> =
+        tokio::sync::Mutex::const_new(None);
     let mut last = LAST.lock().await;
     if let Some((_, listing)) = last.as_ref().filter(|(taken, _)| taken.elapsed() < WATCH_PAUSE) {
         return listing.clone();

@@ -21,7 +21,8 @@ use crate::util::{BoxFuture, random_hex};
 pub const HAS_BASH: bool = false;
 pub const LIMITS_HELD_BY: [Mechanism; 3] = [Mechanism::Job, Mechanism::Job, Mechanism::Nothing];
 /// Without these, sockets and many programs fail.
-const OF_THE_SYSTEM: [&str; 7] = ["COMSPEC", "NUMBER_OF_PROCESSORS", "PATHEXT", "PROCESSOR_ARCHITECTURE", "SYSTEMDRIVE", "SYSTEMROOT", "WINDIR"];
+const OF_THE_SYSTEM: [&str; 7] =
+    ["COMSPEC", "NUMBER_OF_PROCESSORS", "PATHEXT", "PROCESSOR_ARCHITECTURE", "SYSTEMDRIVE", "SYSTEMROOT", "WINDIR"];
 const SPIN: Duration = Duration::from_micros(300);
 const READ_PAUSE: Duration = Duration::from_millis(2);
 
@@ -33,7 +34,10 @@ pub fn program(interpreter: &Interpreter) -> &Path {
 pub fn adjust_variables(variables: &mut Variables, interpreter: &Interpreter) {
     let (own, base) = (&interpreter.folders.executable, &interpreter.base_executable);
     variables.extend(OF_THE_SYSTEM.into_iter().filter_map(|name| Some((name.into(), std::env::var_os(name)?))));
-    let folders = [own, base].into_iter().filter_map(|program| program.parent()).flat_map(|folder| [folder.into(), folder.join(r"Library\bin")]);
+    let folders = [own, base]
+        .into_iter()
+        .filter_map(|program| program.parent())
+        .flat_map(|folder| [folder.into(), folder.join(r"Library\bin")]);
     let system = std::env::var_os("SYSTEMROOT").map(|root| Path::new(&root).join("System32"));
     variables.insert("PATH".into(), std::env::join_paths(folders.chain(system)).unwrap_or_default());
     for (name, like) in [("TEMP", "TMPDIR"), ("TMP", "TMPDIR"), ("USERPROFILE", "HOME"), ("USERNAME", "USER")] {
@@ -54,7 +58,11 @@ impl Output for Pipe {
         Box::pin(async {
             let (before, patience) = (into.len(), Instant::now() + SPIN);
             while self.drain(into) && into.len() == before {
-                if Instant::now() < patience { tokio::task::yield_now().await } else { tokio::time::sleep(READ_PAUSE).await }
+                if Instant::now() < patience {
+                    tokio::task::yield_now().await
+                } else {
+                    tokio::time::sleep(READ_PAUSE).await
+                }
             }
             into.len() > before
         })

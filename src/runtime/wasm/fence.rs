@@ -35,13 +35,15 @@ pub struct Fence {
     pub meter: Arc<Meter>,
 }
 
+type OpenFile = (PathBuf, Weak<File>);
+
 /// Holds the limits on a file's size and on scratch space.
 pub struct Meter {
     folder: PathBuf,
     file_bytes: u64,
     scratch_bytes: u64,
     /// No less than is used, and the files that may take space without having a name.
-    state: Mutex<(u64, Vec<(PathBuf, Weak<File>)>)>,
+    state: Mutex<(u64, Vec<OpenFile>)>,
 }
 
 impl Fence {

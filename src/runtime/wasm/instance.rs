@@ -131,7 +131,10 @@ pub async fn start(ready: InstancePre<Guest>, start: Start, profile: &Profile, t
     };
     let (engine, killed) = (ready.engine().clone(), signals.killed.clone());
     let mut store = Store::new(&engine, guest);
-    let (keeper, ended) = Follower::new(move |order| Ok(signals.obey(order, &engine)));
+    let (keeper, ended) = Follower::new(move |order| {
+        signals.obey(order, &engine);
+        Ok(())
+    });
     let ((ours, theirs), (is_ready, has_started)) = (tokio::io::duplex(CHANNEL_BYTES), oneshot::channel());
     let runtime = tokio::runtime::Handle::current();
     let life = move || {

@@ -23,12 +23,14 @@ pub fn open_file(folder: &Dir, path: &Path, to_write: bool) -> io::Result<File> 
 
 /// One spelling for all those that the file system takes for the same path, so that none slips past a guard.
 pub fn spelled(path: PathBuf) -> PathBuf {
-    let found = path.ancestors().find_map(|above| Some((above, super::real_path(above).ok()?)).filter(|_| !above.is_symlink()));
+    let found =
+        path.ancestors().find_map(|above| Some((above, super::real_path(above).ok()?)).filter(|_| !above.is_symlink()));
     let Some((above, mut real)) = found else { return path };
     for part in path.strip_prefix(above).into_iter().flat_map(Path::components) {
         let Component::Normal(name) = part else { continue };
         // Windows drops a stream's name, and dots and spaces at the end. macOS passes over joiners and marks of direction.
-        let name = name.to_string_lossy().to_lowercase().replace(|c| matches!(c, '\u{200c}'..='\u{206f}' | '\u{feff}'), "");
+        let name =
+            name.to_string_lossy().to_lowercase().replace(|c| matches!(c, '\u{200c}'..='\u{206f}' | '\u{feff}'), "");
         real.push(name.split(':').next().unwrap_or_default().trim_end_matches(['.', ' ']));
     }
     real
@@ -37,7 +39,9 @@ pub fn spelled(path: PathBuf) -> PathBuf {
 /// Moves a forbidden path aside. It is kept, in case the host made it and not the cell.
 pub fn quarantine(path: &Path) -> Option<PathBuf> {
     path.symlink_metadata().ok()?;
-    let aside = (1..).map(|number| path.with_added_extension(format!("blocked-{number}"))).find(|aside| aside.symlink_metadata().is_err())?;
+    let aside = (1..)
+        .map(|number| path.with_added_extension(format!("blocked-{number}")))
+        .find(|aside| aside.symlink_metadata().is_err())?;
     Some(std::fs::rename(path, &aside).map_or_else(|_| path.into(), |()| aside))
 }
 
