@@ -167,6 +167,13 @@ def test_a_quiet_script_on_a_slow_link_is_not_taken_for_lost(bare, relay):
     assert value_of(bare.execute("import time\ntime.sleep(11)\n1", **through(relay))) == 1
 
 
+def test_a_session_on_a_slow_link_outlives_a_timeout(bare, relay):
+    with bare.sandbox(**through(relay)) as box, box.session() as session:
+        value_of(session.execute("kept = 1"))
+        relay.delay = 0.2
+        assert session.execute("import time\ntime.sleep(60)", timeout=1).variables == "kept"
+
+
 def test_a_profiles_paths_are_the_far_sides(own, tmp_path):
     (own.home / "data/keys").mkdir(parents=True)
     (own.home / "data/keys/id").write_text("secret")

@@ -123,7 +123,7 @@ impl Watch<'_> {
                             later(Order::Measure, Step::TimeOut)
                         }
                         Step::Deadline | Step::TimeOut => (false, Step::Kill, deadline),
-                        Step::Insist => (keeper.order(Order::Interrupt).is_ok(), Step::Kill, Instant::now() + half_grace(turn)),
+                        Step::Insist => (keeper.order(Order::Interrupt).is_ok(), Step::Kill, Instant::now() + half_grace(turn) + keeper.lag()),
                         Step::Kill => later(Order::Kill, Step::GiveUp),
                         Step::GiveUp => return outcome,
                     };

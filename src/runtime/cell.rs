@@ -126,6 +126,11 @@ pub trait Keeper: Send + Sync {
         None
     }
 
+    /// How long an order and its answer may be on their way.
+    fn lag(&self) -> std::time::Duration {
+        std::time::Duration::ZERO
+    }
+
     /// When a cell runs out of memory, the script or command that is running should pay, and not a checkpoint or an idle fork.
     fn offer_to_oom_killer(&self, _is_offered: bool) {}
 }

@@ -43,6 +43,11 @@ impl FarKeeper {
 }
 
 impl Keeper for FarKeeper {
+    /// Enough for a cloud that is polled.
+    fn lag(&self) -> std::time::Duration {
+        std::time::Duration::from_secs(1)
+    }
+
     fn order(&self, order: Order) -> io::Result<()> {
         match order {
             Order::Interrupt => self.tell("interrupt"),
