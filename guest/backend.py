@@ -39,5 +39,5 @@ def build_wheel(wheel_directory: str, config_settings: Any = None, metadata_dire
     with tempfile.TemporaryDirectory() as folder:
         guest = Path(folder, "guest.wasm.gz")
         _GUEST["build"](guest, Path(installed.origin).parent.parent if installed and installed.origin else None)
-        os.environ["TOOLCELL_GUEST"] = str(guest)
+        os.environ.update(TOOLCELL_GUEST=str(guest), MATURIN_NO_MISSING_BUILD_BACKEND_WARNING="1")
         return str(maturin.build_wheel(wheel_directory, config_settings, metadata_directory))

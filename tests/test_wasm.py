@@ -121,6 +121,15 @@ def test_attempts_fail_in_a_guest_and_succeed_outside(machine, host, name):  # n
     assert json.loads(unconfined(machine, code, stdin).stdout) == attempts
 
 
+def test_a_guarded_name_cannot_be_made_in_another_case(machine):
+    """On a mount that ignores case, git would read it."""
+    write_tree(machine.workspace, {**REPOSITORY, "Projects/own": ""})
+    code = "open('Projects/own', 'w').close()\nprint('own')\nopen('.git/COMMONDIR', 'w').close()"
+    result = machine.execute(code, workspace=machine.workspace)
+    assert (result.output, "PermissionError" in result.stderr) == ("own\n", True)
+    assert unconfined(machine, code).returncode == 0
+
+
 def test_links_and_dots_lead_nowhere_new(machine):
     write_tree(machine.home, {".ssh/id": "key", "notes": "public"})
     write_tree(machine.outside, {"secret": "private"})

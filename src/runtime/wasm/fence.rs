@@ -95,8 +95,24 @@ impl Fence {
         match self.access(&real) {
             None => Err(ErrorCode::NoEntry),
             Some(Access::Hidden) => Err(ErrorCode::Access),
+            Some(_) if self.is_respelled(&real) => Err(ErrorCode::Access),
             Some(_) => Ok(real),
         }
+    }
+
+    /// Guards go by names, and some of Linux's mounts, such as WSL's drives, ignore case without telling the right one.
+    fn is_respelled(&self, real: &Path) -> bool {
+        let (view, identity) =
+            (self.room.view(), |path: PathBuf| path.symlink_metadata().ok().map(|found| os::identity(&found)));
+        let folded = |name: &std::ffi::OsStr| name.to_string_lossy().to_uppercase();
+        view.entries.iter().map(|(path, _)| path).chain(&view.absent).any(|guarded| {
+            let parting = guarded.iter().zip(real).enumerate().find(|(_, (right, given))| right != given);
+            parting.is_some_and(|(depth, (right, given))| {
+                folded(right) == folded(given)
+                    && identity(guarded.iter().take(depth + 1).collect())
+                        == identity(real.iter().take(depth + 1).collect())
+            })
+        })
     }
 
     fn access(&self, real: &Path) -> Option<Access> {
