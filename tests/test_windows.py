@@ -6,7 +6,7 @@ import shutil
 import subprocess
 
 import pytest
-from harness import ROOT, WASM_STATE
+from harness import ROOT, WASM_STATE, eventually
 
 pytestmark = pytest.mark.rig
 RIGS = (ROOT / "target").resolve() / "rigs"
@@ -36,14 +36,12 @@ def test_the_main_job(tmp_path):
         "TOOLCELL_BIN": on_its_drive(RIGS / "platforms/x86_64-pc-windows-gnu/debug/toolcell.exe"),
     }
     tests = ["-m", "pytest", "--noconftest", "-pno:cacheprovider", "--tb=short", "tests/test_platform.py"]
-    done = subprocess.run(
-        ["wine", RIGS / "windows-python/python.exe", *tests],
-        cwd=ROOT,
-        env=variables,
-        input=b"",
-        capture_output=True,
-        check=False,
-    )
-    assert (done.returncode, b" passed" in done.stdout) == (0, True), (done.stdout + done.stderr).decode(
-        errors="replace"
-    )
+    # Wine's Python cannot write to a file of Linux's, and one of wine's own processes can hold a pipe open for ever.
+    with (tmp_path / "log").open("wb") as log, subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=log) as copier:
+        command = ["wine", RIGS / "windows-python/python.exe", *tests]
+        streams = {"input": b"", "stdout": copier.stdin, "stderr": copier.stdin}
+        code = subprocess.run(command, cwd=ROOT, env=variables, check=False, **streams).returncode
+        eventually(lambda: code or b" passed" in (tmp_path / "log").read_bytes())
+        copier.kill()
+    said = (tmp_path / "log").read_text(errors="replace")
+    assert (code, " passed" in said) == (0, True), said
